@@ -1,0 +1,38 @@
+# bellows_room(<name> SOURCES <file>... [ROOMS <name>...] [PUBLIC <library>...] [PRIVATE <library>...])
+#
+# Makes the current folder the library bellows_<name>. Its files may include headers of the listed rooms and
+# of the rooms that those list; any other include of ours stops the configuration.
+function(bellows_room name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;ROOMS;PUBLIC;PRIVATE")
+  set(target bellows_${name})
+  add_library(${target} STATIC ${arg_SOURCES})
+  set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${target} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+
+  file(RELATIVE_PATH visible ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
+  set(own ${visible})
+  foreach(room IN LISTS arg_ROOMS)
+    target_link_libraries(${target} PUBLIC bellows_${room})
+    get_target_property(folders bellows_${room} VISIBLE_FOLDERS)
+    list(APPEND visible ${folders})
+  endforeach()
+  list(REMOVE_DUPLICATES visible)
+  set_target_properties(${target} PROPERTIES VISIBLE_FOLDERS "${visible}")
+
+  set(files *.h *.cpp *.cuh *.cu)
+  if(own STREQUAL "backend")
+    file(GLOB files ${files}) # Its subfolders are rooms themselves.
+  else()
+    file(GLOB_RECURSE files ${files})
+  endif()
+  foreach(file IN LISTS files)
+    file(STRINGS ${file} includes REGEX "^#include \".*/")
+    foreach(include IN LISTS includes)
+      string(REGEX MATCH "\"(backend/cpu|backend/cuda|[a-z_]+)/" _ "${include}")
+      if(NOT CMAKE_MATCH_1 IN_LIST visible)
+        message(SEND_ERROR "${file}: ${own} may not see ${CMAKE_MATCH_1} (${include})")
+      endif()
+    endforeach()
+  endforeach()
+endfunction()

@@ -1,0 +1,1 @@
+bellows_room(arch SOURCES model.h ROOMS checkpoint)

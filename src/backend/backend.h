@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "backend/ops/attention.h"
+#include "backend/ops/delta_rule.h"
+#include "backend/ops/linear.h"
+#include "backend/ops/residual.h"
+#include "backend/ops/sampling.h"
+#include "backend/step.h"
+#include "base/error.h"
+
+namespace bellows {
+
+/// The device can run nothing more, so the process must end.
+class DeviceLost : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Device or pinned memory, aligned to kBufferAlignment and with arbitrary contents. Must not outlive its
+/// backend.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+inline constexpr size_t kBufferAlignment = 256;
+
+struct DeviceMemory {
+  size_t total = 0;
+  size_t free = 0;
+};
+
+struct PageTableEdit {
+  int32_t entry = 0;  // counted from the first table
+  int32_t frame = 0;
+};
+
+/// Queued work that can be queued again.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual void replay() = 0;
+};
+
+/// Arithmetic and copies on one device, and no policy. Copies and ops join one queue and run in order; only
+/// synchronize() waits for them. One thread at a time may call a backend, except for the load functions.
+/// The ops' contracts are in backend/ops. They leave padding rows with arbitrary contents.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Such as "NVIDIA H100 80GB HBM3".
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual DeviceMemory memory() const = 0;
+
+  /// The size of an element of an Operand: 2 for bf16, 4 for fp32. Also that of DeltaWeights::decay_up.
+  [[nodiscard]] virtual int operand_element_bytes() const = 0;
+  /// The same for an AttentionCache.
+  [[nodiscard]] virtual int cache_element_bytes() const = 0;
+
+  // What ops need. These touch no device, and throw Error for a shape that the backend cannot run.
+  [[nodiscard]] virtual size_t weight_bytes(const LinearSpec& spec) const = 0;
+  [[nodiscard]] virtual size_t scratch_bytes(const LinearSpec& spec, const StepLimits& limits) const = 0;
+  [[nodiscard]] virtual size_t scratch_bytes(const ResidualShape& shape, const StepLimits& limits) const = 0;
+  [[nodiscard]] virtual size_t scratch_bytes(const DeltaShape& shape, const StepLimits& limits) const = 0;
+  [[nodiscard]] virtual size_t scratch_bytes(const AttentionShape& shape, const StepLimits& limits) const = 0;
+  [[nodiscard]] virtual size_t sampling_scratch_bytes(int vocabulary, const StepLimits& limits) const = 0;
+
+  // Start-up. Allocation throws Error if there is too little memory.
+  virtual Buffer allocate(size_t bytes) = 0;
+  virtual Buffer allocate_pinned(size_t bytes) = 0;
+  /// Lends the ops device memory: the largest scratch size above, for these limits. Nothing in it outlives an
+  /// op.
+  virtual void set_scratch(std::span<std::byte> scratch, const StepLimits& limits) = 0;
+  /// Repacks the matrices into weight_bytes(spec) of device memory. Complete on return; safe from any thread.
+  virtual std::unique_ptr<Linear> load_linear(const LinearSpec& spec, std::span<std::byte> memory) = 0;
+  /// Copies from ordinary host memory. Complete on return; safe from any thread.
+  virtual void load_bytes(void* device, std::span<const std::byte> host) = 0;
+
+  // Copies. The host side is pinned memory, which must stay unchanged until the next synchronize().
+  virtual void upload(void* device, std::span<const std::byte> pinned) = 0;
+  virtual void download(std::span<std::byte> pinned, const void* device) = 0;
+  /// `edits` is in device memory, and names no entry twice.
+  virtual void edit_page_tables(int32_t* page_tables, const PageTableEdit* edits, int count) = 0;
+  virtual void synchronize() = 0;
+
+  /// Records the copies and reply ops that `work` queues, without running them. `work` must stay valid for as
+  /// long as the recording, and queue the same things whenever it is called.
+  virtual std::unique_ptr<Recording> record(std::function<void()> work) = 0;
+
+  // Ops.
+  virtual void project(const StepView& step, const Linear& linear, Operand input, FloatRows out) = 0;
+  virtual void project_gated(const StepView& step, const Linear& linear, Operand input, Operand out) = 0;
+  virtual void norm(const StepView& step, const NormOp& op) = 0;
+  virtual void cross_boundary(const StepView& step, const BoundaryOp& op) = 0;
+  virtual void delta_rule(const StepView& step, const DeltaRuleOp& op) = 0;
+  virtual void store_keys(const StepView& step, const AttentionOp& op) = 0;
+  virtual void select_blocks(const StepView& step, const AttentionOp& op) = 0;
+  virtual void attend(const StepView& step, const AttentionOp& op) = 0;
+  virtual void sample(const StepView& step, const SampleOp& op) = 0;
+};
+
+}  // namespace bellows

@@ -1,0 +1,1 @@
+bellows_room(backend_cpu SOURCES cpu_backend.h ROOMS backend)

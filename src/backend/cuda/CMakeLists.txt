@@ -1,0 +1,1 @@
+bellows_room(backend_cuda SOURCES no_cuda.cpp ROOMS backend)

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace bellows {
+
+/// Whether this build has CUDA and the driver reports a GPU.
+bool cuda_device_present();
+
+/// Throws Error, naming the cause, if there is no such GPU or this build has no kernels for it.
+std::unique_ptr<Backend> make_cuda_backend(int device = 0);
+
+}  // namespace bellows

@@ -1,0 +1,13 @@
+// Stands in for the CUDA backend in a build without it.
+
+#include "backend/cuda/cuda_backend.h"
+
+namespace bellows {
+
+bool cuda_device_present() { return false; }
+
+std::unique_ptr<Backend> make_cuda_backend(int /*device*/) {
+  fail("this build has no CUDA backend: build one with ./run --cuda, or pass --device cpu");
+}
+
+}  // namespace bellows

@@ -1,0 +1,186 @@
+#pragma once
+
+// The instructions that CUDA C++ has no words for. All inline assembly is here.
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace bellows::cuda {
+
+/// The block's dynamic shared memory.
+template <typename T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ __align__(128) std::byte dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Dependent launch: see launch.cuh.
+
+__device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The next kernel may start once every block has called this or ended.
+__device__ __forceinline__ void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Tensor cores. Lane l is in group g = l / 4 at place t = l % 4.
+
+/// sums += A B for bf16 A [16, 16] and B [16, 8]. Each register holds two neighbours along k.
+///   a     rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8
+///   b     column g at k = 2t, 2t + 8
+///   sums  (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+__device__ __forceinline__ void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// Loads four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8, and receives row g,
+/// columns 2t and 2t + 1, of each.
+__device__ __forceinline__ void load_matrices(uint32_t (&out)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(shared_row))
+               : "memory");
+}
+
+/// The same, but the lane receives column g, rows 2t and 2t + 1.
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&out)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(shared_row))
+               : "memory");
+}
+
+// Pairs of bf16 in a word; `low` is the one at the lower address.
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+/// (word & mask) | bits, in one instruction.
+__device__ __forceinline__ uint32_t mask_or(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+__device__ __forceinline__ float exp2_fast(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Copies from global to shared memory that run behind the thread.
+
+/// Copies 16 aligned bytes, or writes zeros and reads nothing if `present` is false.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+/// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most kOpen of this thread's latest groups are unfinished.
+template <int kOpen>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kOpen) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+/// A barrier in shared memory whose waiters need not arrive. A phase ends with the last expected arrival.
+class Barrier {
+ public:
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  /// Arrives once this thread's earlier copy_async calls have finished.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  /// A whole warp calls this to copy data that is read once, in multiples of 16 bytes. It counts as 32
+  /// arrivals, and the phase stays open until the data is there.
+  __device__ __forceinline__ void stream_in(void* shared, const void* global, int bytes, int lane) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#if __CUDA_ARCH__ == 900
+    if (lane == 0) {
+      asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                   : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+          "[%3], %4;" ::"r"(shared_address(shared)),
+          "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(policy)
+          : "memory");
+    }
+    arrive();
+#else
+    for (int offset = lane * 16; offset < bytes; offset += 32 * 16) {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                       shared_address(shared) + offset),
+                   "l"(static_cast<const std::byte*>(global) + offset), "l"(policy)
+                   : "memory");
+    }
+    arrive_after_copies();
+#endif
+  }
+
+  /// Waits for the end of the phase with this parity. On a new barrier, parity 1 does not wait.
+  __device__ __forceinline__ void wait(int parity) {
+    uint32_t ended;
+    do {
+      asm volatile(
+          "{ .reg .pred ended; mbarrier."
+#if __CUDA_ARCH__ >= 900
+          "try_wait"
+#else
+          "test_wait"
+#endif
+          ".parity.shared.b64 ended, [%1], %2; selp.u32 %0, 1, 0, ended; }"
+          : "=r"(ended)
+          : "r"(shared_address(this)), "r"(parity)
+          : "memory");
+    } while (!ended);
+  }
+
+ private:
+  uint64_t state_;
+};
+
+}  // namespace bellows::cuda

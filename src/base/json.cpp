@@ -1,0 +1,99 @@
+#include "base/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include <unordered_map>
+
+#include "base/error.h"
+#include "base/mapped_file.h"
+
+namespace bellows {
+namespace {
+
+/// Builds the tree from parser events. The library's own builder searches an ordered object for each new key,
+/// which takes minutes on a vocabulary.
+class TreeBuilder {
+ public:
+  explicit TreeBuilder(std::string_view source) : source_(source) {}
+
+  Json take() { return std::move(root_); }
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool string(std::string& value) { return add(std::move(value)); }
+  static bool binary(Json::binary_t& /*value*/) { return false; }
+  bool start_object(size_t /*size*/) { return open(); }
+  bool start_array(size_t /*size*/) { return open(); }
+
+  bool key(std::string& name) {
+    open_.back().keys.push_back(std::move(name));
+    return true;
+  }
+
+  bool end_array() {
+    Json array(std::move(open_.back().values));
+    open_.pop_back();
+    return add(std::move(array));
+  }
+
+  bool end_object() {
+    auto& [keys, values] = open_.back();
+    Json object = Json::object();
+    auto& members = static_cast<Json::object_t::Container&>(object.get_ref<Json::object_t&>());
+    members.reserve(keys.size());
+    std::unordered_map<std::string_view, size_t> places;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const auto [place, is_new] = places.try_emplace(keys[i], members.size());
+      if (is_new) members.emplace_back(keys[i], nullptr);
+      members[place->second].second = std::move(values[i]);
+    }
+    open_.pop_back();
+    return add(std::move(object));
+  }
+
+  [[noreturn]] bool parse_error(size_t byte, const std::string& /*token*/, const std::exception& /*error*/) {
+    fail("{} is not valid JSON (at byte {})", source_, byte);
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;
+    Json::array_t values;
+  };
+
+  bool open() {
+    require(open_.size() < kMaxJsonDepth, "{} nests deeper than {} levels", source_, kMaxJsonDepth);
+    open_.emplace_back();
+    return true;
+  }
+
+  bool add(Json value) {
+    if (open_.empty()) {
+      root_ = std::move(value);
+    } else {
+      open_.back().values.push_back(std::move(value));
+    }
+    return true;
+  }
+
+  std::string_view source_;
+  std::vector<Container> open_;
+  Json root_;
+};
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view source) {
+  TreeBuilder builder(source);
+  Json::sax_parse(text, &builder);
+  return builder.take();
+}
+
+Json read_json_file(const std::filesystem::path& path) {
+  return parse_json(MappedFile(path).text(), path.string());
+}
+
+}  // namespace bellows

@@ -1,0 +1,1 @@
+bellows_room(checkpoint SOURCES tensor.h ROOMS base)

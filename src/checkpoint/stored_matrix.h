@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/numeric.h"
+#include "checkpoint/tensor.h"
+#include "checkpoint/weight_format.h"
+
+namespace bellows {
+
+/// A weight matrix [rows, cols] where the checkpoint keeps it, read in bands of whole rows. The size of `out`
+/// says how many rows. Cheap to copy and safe to read from any thread.
+class StoredMatrix {
+ public:
+  StoredMatrix() = default;
+
+  /// A floating-point tensor. Its format is 16 bits, though read_floats keeps every stored bit.
+  static StoredMatrix from_floats(Tensor weight);
+
+  /// compressed-tensors' pack-quantized layout: `codes` is I32 [rows, cols / 8] and `scales` BF16. `format`
+  /// may claim fewer than 4 bits, or groups twice as long as the stored ones; read_codes verifies the claim.
+  static StoredMatrix from_codes(Tensor codes, Tensor scales, WeightFormat format);
+
+  /// The same floating-point matrix, rounded to int8 as it is read: symmetric, to nearest, a scale per row.
+  [[nodiscard]] StoredMatrix as_int8() const;
+
+  [[nodiscard]] const std::string& name() const { return values_.name(); }
+  [[nodiscard]] int rows() const { return rows_; }
+  [[nodiscard]] int cols() const { return cols_; }
+  [[nodiscard]] WeightFormat format() const { return format_; }
+
+  /// Any format: the exact value of each weight.
+  void read_floats(int first_row, std::span<float> out) const;
+
+  /// Any format: each weight rounded to bf16.
+  void read_bf16(int first_row, std::span<Bf16> out) const;
+
+  /// 8 bits: codes [n, cols] and scales [n].
+  void read_int8(int first_row, std::span<int8_t> out, std::span<float> scales) const;
+
+  /// Packed formats: `out` [n, cols / 2] holds q + 8 in a nibble for each column, even columns in the low
+  /// one, and `scales` is [n, cols / group]. Throws Error if a code or scale does not fit format().
+  void read_codes(int first_row, std::span<uint8_t> out, std::span<Bf16> scales) const;
+
+ private:
+  Tensor values_;
+  Tensor scales_;
+  WeightFormat format_;
+  int rows_ = 0;
+  int cols_ = 0;
+};
+
+}  // namespace bellows

@@ -1,0 +1,1 @@
+bellows_room(engine SOURCES request.h ROOMS forward)

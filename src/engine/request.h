@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace bellows {
+
+/// Applied in this order: bias, suppressed ids, penalties, minimum length, temperature, top-k, top-p, min-p.
+struct SamplingOptions {
+  float temperature = 1;  // under 1e-6 is greedy
+  int top_k = 0;          // 0 is off
+  float top_p = 1;
+  float min_p = 0;
+  float presence_penalty = 0;  // the penalties count generated tokens only
+  float frequency_penalty = 0;
+  float repetition_penalty = 1;
+  std::vector<std::pair<Token, float>> logit_bias;
+  std::optional<uint64_t> seed;  // random if absent
+};
+
+struct GenerationRequest {
+  std::vector<Token> prompt;  // not empty, and shorter than the context
+  SamplingOptions sampling;
+  int max_tokens = 1;  // the context's end cuts a reply short too
+  int min_tokens = 0;  // stop tokens are banned until there are this many
+  std::vector<Token> stop_tokens;
+};
+
+enum class FinishReason : uint8_t { Stop, Length, Failed };
+
+/// What one step made for a request.
+struct TokenEvent {
+  std::vector<Token> tokens;           // on Stop, the last is the stop token
+  std::optional<FinishReason> finish;  // set in the last event
+  std::string error;                   // why it Failed
+};
+
+/// Called on the engine's thread, so it must be quick and must not throw.
+using TokenSink = std::function<void(TokenEvent)>;
+
+}  // namespace bellows

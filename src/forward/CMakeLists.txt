@@ -1,0 +1,1 @@
+bellows_room(forward SOURCES ../base/numeric.h ROOMS memory)

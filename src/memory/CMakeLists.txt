@@ -1,0 +1,1 @@
+bellows_room(memory SOURCES ../base/numeric.h ROOMS backend)

@@ -1,0 +1,1 @@
+bellows_room(server SOURCES ../base/numeric.h ROOMS engine text)

@@ -1,0 +1,1 @@
+bellows_room(text SOURCES ../base/numeric.h ROOMS base)

@@ -45,6 +45,9 @@ class StoredMatrix {
   void read_codes(int first_row, std::span<uint8_t> out, std::span<Bf16> scales) const;
 
  private:
+  /// The number of rows that hold `weights` weights. Throws Error unless they are whole and all exist.
+  size_t band_rows(int first_row, size_t weights) const;  // NOLINT(modernize-use-nodiscard): also a check
+
   Tensor values_;
   Tensor scales_;
   WeightFormat format_;

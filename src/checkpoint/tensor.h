@@ -15,6 +15,7 @@ enum class DType : uint8_t { F32, F16, BF16, I32, I64 };
 
 size_t dtype_bytes(DType dtype);
 std::string_view dtype_name(DType dtype);
+constexpr bool is_floating(DType dtype) { return dtype != DType::I32 && dtype != DType::I64; }
 
 /// A named row-major array of a checkpoint. Cheap to copy, safe to read from any thread, and keeps its source
 /// alive. Its bytes have no alignment.

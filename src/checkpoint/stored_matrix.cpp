@@ -1,0 +1,201 @@
+#include "checkpoint/stored_matrix.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "base/error.h"
+
+namespace bellows {
+namespace {
+
+constexpr int kCodesPerWord = 8;
+constexpr int kCodeOffset = 8;
+
+// Codes are checked in pieces of this size, each while it is still in the cache.
+constexpr size_t kCheckedBytes = size_t{64} << 10;
+
+constexpr std::string_view kWrongTypeRemedy =
+    "download the checkpoint again, or remove quantization_audit.json and rco_assignment.json from it to "
+    "load "
+    "every matrix at 4 bits";
+
+void check_matrix(const Tensor& tensor) {
+  const auto fits = [](int64_t size) { return size > 0 && size <= std::numeric_limits<int>::max() / 8; };
+  const auto& shape = tensor.shape();
+  require(shape.size() == 2 && fits(shape[0]) && fits(shape[1]), "tensor {} is not a matrix", tensor.name());
+}
+
+/// Whether every nibble, less the offset, is a signed number of `bits` bits. Subtracting the smallest legal
+/// nibble from each leaves high bits clear if and only if all are legal: one that is too small wraps round.
+bool codes_fit(std::span<const uint8_t> codes, int bits) {
+  constexpr uint32_t kEachNibble = 0x11111111;
+  const uint32_t smallest = kEachNibble * (kCodeOffset - (1U << (bits - 1)));
+  const uint32_t high_bits = kEachNibble * (16U - (1U << bits));
+  uint32_t seen = 0;
+  for (size_t i = 0; i < codes.size() / sizeof(uint32_t); ++i) {
+    uint32_t word = 0;
+    std::memcpy(&word, &codes[i * sizeof word], sizeof word);
+    seen |= word - smallest;
+  }
+  return (seen & high_bits) == 0;
+}
+
+/// Keeps one scale of each pair. Returns whether the two were always the same.
+bool halve_scales(std::span<const uint32_t> pairs, std::span<Bf16> out) {
+  uint32_t difference = 0;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    out[i].bits = static_cast<uint16_t>(pairs[i]);
+    difference |= pairs[i] ^ (pairs[i] >> 16);
+  }
+  return (difference & 0xffffU) == 0;
+}
+
+/// Compares bit patterns, which vectorises and ranks a NaN above every number.
+float largest_magnitude(std::span<const float> row) {
+  int32_t largest = 0;
+  for (const float value : row) largest = std::max(largest, std::bit_cast<int32_t>(value) & 0x7fffffff);
+  return std::bit_cast<float>(largest);
+}
+
+void round_to_int8(std::span<const float> row, float scale, std::span<int8_t> out) {
+  // Floats of this size are whole numbers, so the sum rounds to nearest and its low byte is the code.
+  constexpr float kRounder = 0x1.8p23F;
+  for (size_t i = 0; i < row.size(); ++i) {
+    out[i] = static_cast<int8_t>(std::bit_cast<uint32_t>(row[i] / scale + kRounder));
+  }
+}
+
+}  // namespace
+
+StoredMatrix StoredMatrix::from_floats(Tensor weight) {
+  check_matrix(weight);
+  require(is_floating(weight.dtype()), "tensor {} is {}, but a floating-point type is expected",
+          weight.name(), dtype_name(weight.dtype()));
+  StoredMatrix matrix;
+  matrix.rows_ = static_cast<int>(weight.shape()[0]);
+  matrix.cols_ = static_cast<int>(weight.shape()[1]);
+  matrix.values_ = std::move(weight);
+  return matrix;
+}
+
+StoredMatrix StoredMatrix::from_codes(Tensor codes, Tensor scales, WeightFormat format) {
+  check_matrix(codes);
+  check_matrix(scales);
+  require(codes.dtype() == DType::I32, "tensor {} is {}, but packed codes must be I32", codes.name(),
+          dtype_name(codes.dtype()));
+  require(scales.dtype() == DType::BF16, "tensor {} is {}; use a build whose scales are BF16", scales.name(),
+          dtype_name(scales.dtype()));
+  require(format.bits >= 2 && format.packed() && (format.group == 64 || format.group == 128),
+          "{} has {}-bit codes in groups of {}; use a build with 2 to 4 bits and groups of 64 or 128",
+          codes.name(), format.bits, format.group);
+  StoredMatrix matrix;
+  matrix.rows_ = static_cast<int>(codes.shape()[0]);
+  matrix.cols_ = static_cast<int>(codes.shape()[1]) * kCodesPerWord;
+  const int64_t groups = matrix.cols_ / format.group;
+  require(matrix.cols_ % format.group == 0 && scales.shape()[0] == matrix.rows_ &&
+              (scales.shape()[1] == groups || scales.shape()[1] == 2 * groups),
+          "tensor {} does not hold a scale for every {} of {} columns; download the checkpoint again",
+          scales.name(), format.group, matrix.cols_);
+  matrix.values_ = std::move(codes);
+  matrix.scales_ = std::move(scales);
+  matrix.format_ = format;
+  return matrix;
+}
+
+StoredMatrix StoredMatrix::as_int8() const {
+  require(!format_.packed(), "{} is packed already and cannot be rounded to int8", name());
+  StoredMatrix matrix = *this;
+  matrix.format_ = {.bits = 8};
+  return matrix;
+}
+
+size_t StoredMatrix::band_rows(int first_row, size_t weights) const {
+  const auto cols = static_cast<size_t>(cols_);
+  const size_t rows = cols == 0 ? 0 : weights / cols;
+  require(first_row >= 0 && rows * cols == weights && first_row + rows <= static_cast<size_t>(rows_),
+          "{} has no band of {} weights at row {}", name(), weights, first_row);
+  return rows;
+}
+
+void StoredMatrix::read_floats(int first_row, std::span<float> out) const {
+  const size_t rows = band_rows(first_row, out.size());
+  if (format_.packed()) {
+    std::vector<uint8_t> codes(out.size() / 2);
+    std::vector<Bf16> scales(out.size() / format_.group);
+    read_codes(first_row, codes, scales);
+    const size_t group_bytes = format_.group / 2;
+    for (size_t group = 0; group < scales.size(); ++group) {
+      const float scale = scales[group].value();
+      for (size_t i = group * group_bytes; i < (group + 1) * group_bytes; ++i) {
+        out[2 * i] = static_cast<float>((codes[i] & 15) - kCodeOffset) * scale;
+        out[2 * i + 1] = static_cast<float>((codes[i] >> 4) - kCodeOffset) * scale;
+      }
+    }
+  } else if (format_.bits == 8) {
+    std::vector<int8_t> codes(out.size());
+    std::vector<float> scales(rows);
+    read_int8(first_row, codes, scales);
+    for (size_t row = 0; row < rows; ++row) {
+      const float scale = scales[row];
+      for (size_t i = row * cols_; i < (row + 1) * cols_; ++i) out[i] = static_cast<float>(codes[i]) * scale;
+    }
+  } else {
+    values_.read_floats(int64_t{first_row} * cols_, out);
+  }
+}
+
+void StoredMatrix::read_bf16(int first_row, std::span<Bf16> out) const {
+  const size_t rows = band_rows(first_row, out.size());
+  if (format_.bits == 16 && values_.dtype() == DType::BF16) {
+    values_.read(static_cast<size_t>(first_row) * cols_ * sizeof(Bf16), std::as_writable_bytes(out));
+    return;
+  }
+  std::vector<float> values(cols_);
+  for (size_t row = 0; row < rows; ++row) {
+    read_floats(first_row + static_cast<int>(row), values);
+    std::transform(values.begin(), values.end(), &out[row * cols_], [](float x) { return Bf16::from(x); });
+  }
+}
+
+void StoredMatrix::read_int8(int first_row, std::span<int8_t> out, std::span<float> scales) const {
+  const size_t rows = band_rows(first_row, out.size());
+  require(format_.bits == 8 && scales.size() == rows, "{} cannot be read as these int8 rows", name());
+  std::vector<float> values(cols_);
+  for (size_t row = 0; row < rows; ++row) {
+    values_.read_floats(static_cast<int64_t>(first_row + row) * cols_, values);
+    const float largest = largest_magnitude(values);
+    require(largest <= std::numeric_limits<float>::max(),
+            "row {} of {} is not finite; download the checkpoint again", first_row + row, name());
+    scales[row] = std::max(largest / 127, std::numeric_limits<float>::min());
+    round_to_int8(values, scales[row], out.subspan(row * cols_, cols_));
+  }
+}
+
+void StoredMatrix::read_codes(int first_row, std::span<uint8_t> out, std::span<Bf16> scales) const {
+  band_rows(first_row, out.size() * 2);
+  require(format_.packed() && scales.size() * format_.group == out.size() * 2,
+          "{} cannot be read as these packed rows", name());
+  const size_t code_offset = static_cast<size_t>(first_row) * cols_ / 2;
+  for (size_t done = 0; done < out.size(); done += kCheckedBytes) {
+    const auto piece = out.subspan(done, std::min(kCheckedBytes, out.size() - done));
+    values_.read(code_offset + done, std::as_writable_bytes(piece));
+    require(format_.bits == 4 || codes_fit(piece, format_.bits),
+            "{} holds codes that do not fit the {} bits of its listed type; {}", name(), format_.bits,
+            kWrongTypeRemedy);
+  }
+
+  const int64_t stored_groups = scales_.shape()[1];
+  const size_t scale_offset = static_cast<size_t>(first_row * stored_groups) * sizeof(Bf16);
+  if (stored_groups == cols_ / format_.group) {
+    scales_.read(scale_offset, std::as_writable_bytes(scales));
+    return;
+  }
+  std::vector<uint32_t> pairs(scales.size());
+  scales_.read(scale_offset, std::as_writable_bytes(std::span(pairs)));
+  require(halve_scales(pairs, scales), "{} does not repeat its scales as its listed group of {} needs; {}",
+          scales_.name(), format_.group, kWrongTypeRemedy);
+}
+
+}  // namespace bellows

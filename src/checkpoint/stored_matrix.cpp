@@ -105,9 +105,8 @@ StoredMatrix StoredMatrix::from_codes(Tensor codes, Tensor scales, WeightFormat 
 }
 
 StoredMatrix StoredMatrix::as_int8() const {
-  require(!format_.packed(), "{} is packed already and cannot be rounded to int8", name());
   StoredMatrix matrix = *this;
-  matrix.format_ = {.bits = 8};
+  if (!format_.packed()) matrix.format_ = {.bits = 8};
   return matrix;
 }
 

@@ -24,6 +24,7 @@ class StoredMatrix {
   static StoredMatrix from_codes(Tensor codes, Tensor scales, WeightFormat format);
 
   /// The same floating-point matrix, rounded to int8 as it is read: symmetric, to nearest, a scale per row.
+  /// A packed matrix is smaller already, and stays as it is.
   [[nodiscard]] StoredMatrix as_int8() const;
 
   [[nodiscard]] const std::string& name() const { return values_.name(); }

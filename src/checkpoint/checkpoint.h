@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+#include "checkpoint/tensor.h"
+
+namespace bellows {
+
+/// A model's named tensors and the documents beside them: config.json, tokenizer.json and the like. Holds no
+/// weights in memory; its tensors stay valid after it is gone.
+class Checkpoint {
+ public:
+  using Tensors = std::map<std::string, Tensor, std::less<>>;
+
+  /// The contents of the document with that file name, or nothing if there is none.
+  using DocumentReader = std::function<std::optional<std::string>(std::string_view file)>;
+
+  Checkpoint(std::string name, Tensors tensors, DocumentReader documents)
+      : name_(std::move(name)), tensors_(std::move(tensors)), documents_(std::move(documents)) {}
+
+  /// Where it came from, for messages.
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const Tensors& tensors() const { return tensors_; }
+  [[nodiscard]] const DocumentReader& documents() const { return documents_; }
+
+  /// Null if there is no such tensor.
+  [[nodiscard]] const Tensor* find(std::string_view tensor) const;
+
+  [[nodiscard]] std::optional<std::string> read_text(std::string_view file) const { return documents_(file); }
+
+  /// Null if there is no such document. Throws Error unless it holds a JSON object.
+  [[nodiscard]] Json read_json(std::string_view file) const;
+
+ private:
+  std::string name_;
+  Tensors tensors_;
+  DocumentReader documents_;
+};
+
+}  // namespace bellows

@@ -79,6 +79,9 @@ class Backend {
   /// Copies from ordinary host memory. Complete on return; safe from any thread.
   virtual void load_bytes(void* device, std::span<const std::byte> host) = 0;
 
+  /// Times reads of device memory, which should be far larger than any cache. Returns bytes per second.
+  virtual double measure_read_bandwidth(std::span<const std::byte> device) = 0;
+
   // Copies. The host side is pinned memory, which must stay unchanged until the next synchronize().
   virtual void upload(void* device, std::span<const std::byte> pinned) = 0;
   virtual void download(std::span<std::byte> pinned, const void* device) = 0;

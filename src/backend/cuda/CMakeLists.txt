@@ -1,1 +1,20 @@
-bellows_room(backend_cuda SOURCES no_cuda.cpp ROOMS backend)
+if(NOT BELLOWS_CUDA)
+  bellows_room(backend_cuda SOURCES no_cuda.cpp ROOMS backend)
+  return()
+endif()
+
+bellows_room(backend_cuda
+  SOURCES
+    context.cpp cuda_backend.cpp device.cpp memory_ops.cu
+    linear/dense_gemm.cu linear/expanded_product.cu linear/fused_product.cu linear/linear.cpp
+    linear/repack.cpp linear/reply_product.cu linear/work_plan.cpp
+    residual/hyper_connection.cu residual/residual.cu
+    attention/attend_splits.cu attention/attend_windows.cu attention/attention.cpp
+    attention/select_blocks.cu attention/store_keys.cu
+    delta_rule/carry_states.cu delta_rule/delta_rule.cpp delta_rule/prepare_chunks.cu delta_rule/reply.cu
+    sampling/sampling.cu
+  ROOMS backend
+  PRIVATE CUDA::cudart_static nvidia::cutlass::cutlass)
+
+# Ops that a build does not have yet must not stop the others' tests from linking.
+target_link_options(bellows_backend_cuda INTERFACE -Wl,--warn-unresolved-symbols)

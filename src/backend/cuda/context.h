@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 
 #include "backend/step.h"
 
@@ -16,6 +17,8 @@ void check(cudaError_t status, const char* what);
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 struct Device {
+  int index = 0;
+  std::string name;
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most for one block
   int capability = 0;    // of the code that runs on it, such as 86 or 90

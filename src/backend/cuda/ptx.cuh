@@ -1,6 +1,6 @@
 #pragma once
 
-// The instructions that CUDA C++ has no words for. All inline assembly is here.
+// The instructions that CUDA C++ has no words for. All that every card has are here.
 
 #include <cuda_runtime.h>
 
@@ -112,6 +112,14 @@ __device__ __forceinline__ void wait_for_copies() {
 
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+/// Adds one to a counter in global memory and returns its old value. Writes that came before earlier arrivals
+/// are visible after it.
+__device__ __forceinline__ int32_t arrive_in_order(int32_t* counter) {
+  int32_t old;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
+  return old;
 }
 
 /// A barrier in shared memory whose waiters need not arrive. A phase ends with the last expected arrival.

@@ -1,0 +1,209 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include <type_traits>
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/context.h"
+#include "backend/cuda/delta_rule/delta_rule.h"
+#include "backend/cuda/device.h"
+#include "backend/cuda/linear/linear.h"
+#include "backend/cuda/memory_ops.h"
+#include "backend/cuda/residual/residual.h"
+#include "backend/cuda/sampling/sampling.h"
+#include "base/units.h"
+
+namespace bellows::cuda {
+namespace {
+
+template <auto kDestroy>
+struct Destroyer {
+  void operator()(auto handle) const { kDestroy(handle); }
+};
+
+template <typename Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
+
+class Graph final : public Recording {
+ public:
+  Graph(cudaGraph_t graph, cudaStream_t stream) : stream_(stream) {
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph, 0), "preparing a recorded step");
+    executable_.reset(executable);
+  }
+
+  void replay() override { check(cudaGraphLaunch(executable_.get(), stream_), "starting a step"); }
+
+ private:
+  cudaStream_t stream_;
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) {
+    context_.device = open_device(index);
+    check(cudaStreamCreateWithFlags(&context_.stream, cudaStreamNonBlocking), "creating a stream");
+    stream_.reset(context_.stream);
+  }
+
+  [[nodiscard]] std::string name() const override { return context_.device.name; }
+
+  [[nodiscard]] DeviceMemory memory() const override {
+    select_device(context_.device);
+    DeviceMemory memory;
+    check(cudaMemGetInfo(&memory.free, &memory.total), "asking for free memory");
+    return memory;
+  }
+
+  [[nodiscard]] int operand_element_bytes() const override { return sizeof(Bf16); }
+  [[nodiscard]] int cache_element_bytes() const override { return sizeof(Bf16); }
+
+  [[nodiscard]] size_t weight_bytes(const LinearSpec& spec) const override { return linear_bytes(spec); }
+
+  [[nodiscard]] size_t scratch_bytes(const LinearSpec& spec, const StepLimits& limits) const override {
+    return linear_scratch_bytes(context_.device, spec, limits);
+  }
+
+  [[nodiscard]] size_t scratch_bytes(const ResidualShape& shape, const StepLimits& limits) const override {
+    return residual_scratch_bytes(shape, limits);
+  }
+
+  [[nodiscard]] size_t scratch_bytes(const DeltaShape& shape, const StepLimits& limits) const override {
+    return delta_rule_scratch_bytes(shape, limits);
+  }
+
+  [[nodiscard]] size_t scratch_bytes(const AttentionShape& shape, const StepLimits& limits) const override {
+    return attention_scratch_bytes(shape, limits);
+  }
+
+  [[nodiscard]] size_t sampling_scratch_bytes(int vocabulary, const StepLimits& limits) const override {
+    return cuda::sampling_scratch_bytes(vocabulary, limits);
+  }
+
+  Buffer allocate(size_t bytes) override {
+    select_device(context_.device);
+    void* data = nullptr;
+    if (cudaMalloc(&data, bytes) != cudaSuccess) {
+      cudaGetLastError();
+      fail(
+          "cannot take {} of GPU memory, since {} is free: lower --ctx or close other programs that use the "
+          "GPU",
+          format_bytes(bytes), format_bytes(memory().free));
+    }
+    return {static_cast<std::byte*>(data), cudaFree};
+  }
+
+  Buffer allocate_pinned(size_t bytes) override {
+    select_device(context_.device);
+    void* data = nullptr;
+    if (cudaMallocHost(&data, bytes) != cudaSuccess) {
+      cudaGetLastError();
+      fail("cannot pin {} of host memory: lower --prefill-chunk or close other programs",
+           format_bytes(bytes));
+    }
+    return {static_cast<std::byte*>(data), cudaFreeHost};
+  }
+
+  void set_scratch(std::span<std::byte> scratch, const StepLimits& limits) override {
+    context_.scratch = scratch;
+    context_.limits = limits;
+  }
+
+  std::unique_ptr<Linear> load_linear(const LinearSpec& spec, std::span<std::byte> memory) override {
+    return cuda::load_linear(context_.device, spec, memory);
+  }
+
+  void load_bytes(void* device, std::span<const std::byte> host) override {
+    copy_to_device(context_.device, device, host);
+  }
+
+  double measure_read_bandwidth(std::span<const std::byte> device) override {
+    return cuda::measure_read_bandwidth(context(), device);
+  }
+
+  void upload(void* device, std::span<const std::byte> pinned) override {
+    check(cudaMemcpyAsync(device, pinned.data(), pinned.size(), cudaMemcpyHostToDevice, context().stream),
+          "an upload");
+  }
+
+  void download(std::span<std::byte> pinned, const void* device) override {
+    check(cudaMemcpyAsync(pinned.data(), device, pinned.size(), cudaMemcpyDeviceToHost, context().stream),
+          "a download");
+  }
+
+  void edit_page_tables(int32_t* page_tables, const PageTableEdit* edits, int count) override {
+    cuda::edit_page_tables(context(), page_tables, edits, count);
+  }
+
+  void synchronize() override { check(cudaStreamSynchronize(context().stream), "a step"); }
+
+  std::unique_ptr<Recording> record(std::function<void()> work) override {
+    check(cudaStreamBeginCapture(context().stream, cudaStreamCaptureModeRelaxed), "recording a step");
+    context_.dependent_launch = context_.device.capability >= 90;
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    context_.dependent_launch = false;
+    cudaGraph_t captured = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(context_.stream, &captured);
+    const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+    if (failure) std::rethrow_exception(failure);
+    check(status, "recording a step");
+    return std::make_unique<Graph>(graph.get(), context_.stream);
+  }
+
+  void project(const StepView& step, const Linear& linear, Operand input, FloatRows out) override {
+    cuda::project(context(), step, linear, input, {.data = out.data, .stride = out.stride()});
+  }
+
+  void project_gated(const StepView& step, const Linear& linear, Operand input, Operand out) override {
+    cuda::project(context(), step, linear, input, {.data = out.data, .stride = out.width});
+  }
+
+  void norm(const StepView& step, const NormOp& op) override { cuda::norm(context(), step, op); }
+
+  void cross_boundary(const StepView& step, const BoundaryOp& op) override {
+    cuda::cross_boundary(context(), step, op);
+  }
+
+  void delta_rule(const StepView& step, const DeltaRuleOp& op) override {
+    cuda::delta_rule(context(), step, op);
+  }
+  void store_keys(const StepView& step, const AttentionOp& op) override {
+    cuda::store_keys(context(), step, op);
+  }
+
+  void select_blocks(const StepView& step, const AttentionOp& op) override {
+    cuda::select_blocks(context(), step, op);
+  }
+
+  void attend(const StepView& step, const AttentionOp& op) override { cuda::attend(context(), step, op); }
+  void sample(const StepView& step, const SampleOp& op) override { cuda::sample(context(), step, op); }
+
+ private:
+  /// The runtime keeps a current device for each thread, and any thread may be the caller.
+  [[nodiscard]] const Context& context() const {
+    select_device(context_.device);
+    return context_;
+  }
+
+  Context context_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+};
+
+}  // namespace
+}  // namespace bellows::cuda
+
+namespace bellows {
+
+bool cuda_device_present() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<cuda::CudaBackend>(device); }
+
+}  // namespace bellows

@@ -1,0 +1,44 @@
+#include "backend/cuda/device.h"
+
+#include "backend/cuda/memory_ops.h"
+#include "base/error.h"
+
+namespace bellows::cuda {
+
+Device open_device(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  require(status != cudaErrorInsufficientDriver,
+          "no NVIDIA driver for CUDA 13 was found: install driver 580 or newer, or pass --device cpu");
+  require(status == cudaSuccess, "no GPU can be used ({}): pass --device cpu", cudaGetErrorString(status));
+  require(index >= 0 && index < count, "there is no GPU {}: pass --gpu with a number below {}", index, count);
+
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "asking about the GPU");
+  Device device{.index = index,
+                .name = properties.name,
+                .multiprocessors = properties.multiProcessorCount,
+                .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)};
+  const int card = properties.major * 10 + properties.minor;
+  require(card == 86 || card == 89 || card == 90 || card == 120,
+          "{} has compute capability {}.{}, and Bellows runs on 8.6, 8.9, 9.0 and 12.0: pass --device cpu",
+          device.name, properties.major, properties.minor);
+
+  select_device(device);
+  device.capability = compiled_capability();
+  require(device.capability != 0,
+          "this build has no kernels for {} (compute capability {}.{}): build it with ./run", device.name,
+          properties.major, properties.minor);
+  return device;
+}
+
+void select_device(const Device& device) { check(cudaSetDevice(device.index), "selecting the device"); }
+
+void copy_to_device(const Device& device, void* destination, std::span<const std::byte> host) {
+  select_device(device);
+  check(cudaMemcpyAsync(destination, host.data(), host.size(), cudaMemcpyHostToDevice, cudaStreamPerThread),
+        "loading weights");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "loading weights");
+}
+
+}  // namespace bellows::cuda

@@ -1,0 +1,335 @@
+// The product for prompt rows on capability 9.0, over CUTLASS's wgmma and TMA instructions.
+//
+// A job is one panel times kRows input rows. One thread fills a ring of stages by bulk copies; two warpgroups
+// decode the weights into registers, as wgmma's A operand, so they are never written out. Each result is one
+// sum in order of columns, whatever kRows is.
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+#include <array>
+
+#include "backend/cuda/launch.cuh"
+#include "backend/cuda/linear/products.h"
+#include "backend/cuda/linear/results.cuh"
+#include "backend/cuda/linear/tile_decoder.cuh"
+#include "base/error.h"
+
+namespace bellows::cuda {
+namespace {
+
+constexpr int kWarpgroup = 128;
+constexpr int kThreads = 3 * kWarpgroup;  // two multiply, one copies
+constexpr int kMaxStages = 8;
+constexpr int kSwizzleBytes = 1024;  // eight input rows of one slab
+
+struct Arguments {
+  const Panel* panels;
+  int passes;  // panels in a job: the gate's and its partner, or one
+  int jobs;
+  int row_tiles;
+  int rows;
+  int input_width;
+  int stages;
+  int stage_bytes;
+  ProductOut out;
+};
+
+constexpr int slab_bytes(int rows) { return rows * kSlabColumns * static_cast<int>(sizeof(Bf16)); }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+using CopyBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+struct Barriers {
+  uint64_t filled[kMaxStages];
+  Barrier drained[kMaxStages];
+};
+
+/// One thread's place in the ring. A stage holds the input's slabs, then the record.
+struct Ring {
+  Barriers& barriers;
+  std::byte* start;
+  int stage_bytes;
+  int stages;
+  int stage = 0;
+  int parity = 0;
+
+  [[nodiscard]] __device__ std::byte* data() const { return start + stage * stage_bytes; }
+
+  __device__ void advance() {
+    if (++stage == stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+namespace gmma = cute::SM90::GMMA;
+
+template <int kRows>
+struct Instruction;
+template <>
+struct Instruction<32> : gmma::MMA_64x32x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
+template <>
+struct Instruction<64> : gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
+template <>
+struct Instruction<128> : gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
+template <>
+struct Instruction<160> : gmma::MMA_64x160x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
+
+template <int kRows, int... kSums>
+__device__ __forceinline__ void wgmma(float (&sums)[kRows / 2], const uint32_t (&a)[4], uint64_t inputs,
+                                      std::integer_sequence<int, kSums...> /*sums*/) {
+  Instruction<kRows>::fma(a[0], a[1], a[2], a[3], inputs, sums[kSums]...);
+}
+
+/// Tells wgmma where 16 columns of a slab begin, and that its rows are swizzled over 128 bytes.
+__device__ __forceinline__ uint64_t describe_inputs(const std::byte* columns) {
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{kSwizzleBytes >> 4} << 32 | uint64_t{1} << 16;
+  return kLayout | (shared_address(columns) & 0x3ffff) >> 4;
+}
+
+template <int kRows>
+__device__ __forceinline__ void pin_sums(float (&sums)[2][kRows / 2]) {
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) cute::warpgroup_fence_operand(sums[i % 2][i / 2]);
+}
+
+template <int kRows>
+__device__ __forceinline__ void copy_panel(Ring& ring, const CUtensorMap& inputs, const Panel& panel,
+                                           int records, int first_row) {
+  const int slabs = record_slabs(panel.bits);
+  for (int record = 0; record < records; ++record) {
+    ring.barriers.drained[ring.stage].wait(ring.parity ^ 1);
+    uint64_t* signal = &ring.barriers.filled[ring.stage];
+    CopyBarrier::arrive_and_expect_tx(signal, slabs * slab_bytes(kRows) + panel.record_bytes());
+    for (int slab = 0; slab < slabs; ++slab) {
+      cute::SM90_TMA_LOAD_2D::copy(
+          &inputs, signal, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+          ring.data() + slab * slab_bytes(kRows), (record * slabs + slab) * kSlabColumns, first_row);
+    }
+    cute::SM90_BULK_COPY_G2S::copy(panel.record(record), signal, ring.data() + slabs * slab_bytes(kRows),
+                                   panel.record_bytes());
+    ring.advance();
+  }
+}
+
+/// While the tensor cores multiply one tile, the warp decodes the next. The formats share one loop, because
+/// ptxas keeps the operands of every copy of it in separate registers.
+template <int kRows>
+__device__ __forceinline__ void multiply_panel(Ring& ring, const Panel& panel, int records, int strip,
+                                               int lane, float (&sums)[2][kRows / 2]) {
+  const int slabs = record_slabs(panel.bits);
+  const int tiles = slabs * slab_bytes(kRows) + panel.tile_offset(strip, 0, 0);
+  const int scales = slabs * slab_bytes(kRows) + panel.scale_offset(strip, 0);
+  const int scale_step = panel.scale_offset(0, 1);
+  int finished_stage = -1;
+  pin_sums<kRows>(sums);
+#pragma unroll 1
+  for (int index = 0; index < records * slabs; ++index) {
+    const int slab = index & (slabs - 1);
+    if (slab == 0) CopyBarrier::wait(&ring.barriers.filled[ring.stage], ring.parity);
+    const uint64_t inputs = describe_inputs(ring.data() + slab * slab_bytes(kRows));
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      TileFragments weights;
+      with_bits(panel.bits, [&](auto bits) {
+        decode_tile<bits.value>(ring.data() + tiles + (2 * slab + tile) * tile_bytes(bits.value), lane,
+                                weights);
+        if constexpr (bits.value <= 4) {
+          scale_tile(weights, tile_scales(ring.data() + scales + slab * scale_step, lane, tile));
+        }
+      });
+#pragma unroll
+      for (int i = 0; i < kTilePairs; ++i) cute::warpgroup_fence_operand(weights[i / 4][i % 4]);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        // The address in a descriptor counts 16 bytes.
+        wgmma<kRows>(sums[tile], weights[step], inputs + 2 * step,
+                     std::make_integer_sequence<int, kRows / 2>{});
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (tile == 0 && finished_stage >= 0 && lane == 0) ring.barriers.drained[finished_stage].arrive();
+    }
+    finished_stage = -1;
+    if (slab == slabs - 1) {
+      finished_stage = ring.stage;
+      ring.advance();
+    }
+  }
+  cute::warpgroup_wait<0>();
+  pin_sums<kRows>(sums);
+  if (lane == 0) ring.barriers.drained[finished_stage].arrive();
+}
+
+/// A gate's results wait in the output, as bf16, for the same lane to come back with their partners.
+template <int kRows>
+__device__ __forceinline__ void write_results(const Arguments& args, const Panel& panel, int pass,
+                                              int panel_row, int first_row,
+                                              const float (&sums)[2][kRows / 2]) {
+  if (panel_row >= panel.rows) return;
+  const int rows = computed_here(args.rows - first_row);
+  const int stride = computed_here(args.out.stride);
+  const float4 scales = row_scales(panel, panel_row);
+  const auto row_of = [](int i) { return i / 2 * 8 + i % 2; };
+  const auto result = [&](int i) {
+    return scales * lane_sums(&sums[0][i / 2 * 4], &sums[1][i / 2 * 4], i % 2);
+  };
+
+  if (args.passes == 1) {
+    float* out = result_address<float>(args.out, panel, panel_row, first_row);
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      if (row_of(i) < rows) write_floats(out + row_of(i) * stride, panel, panel_row, result(i));
+    }
+    return;
+  }
+
+  constexpr int kBatch = 8;  // rows whose gates are read back at once
+  Bf16* out = result_address<Bf16>(args.out, panel, panel_row, first_row);
+#pragma unroll
+  for (int first = 0; first < kRows / 4; first += kBatch) {
+    uint2 gates[kBatch] = {};
+#pragma unroll
+    for (int i = first; i < first + kBatch; ++i) {
+      if (pass == 1 && row_of(i) < rows) gates[i - first] = load<uint2>(out + row_of(i) * stride);
+    }
+#pragma unroll
+    for (int i = first; i < first + kBatch; ++i) {
+      const uint2 gate = gates[i - first];
+      float4 values = result(i);
+      if (pass == 1)
+        values = values * silu({low_bf16(gate.x), high_bf16(gate.x), low_bf16(gate.y), high_bf16(gate.y)});
+      if (row_of(i) < rows) store_bf16(out + row_of(i) * stride, values);
+    }
+  }
+}
+
+/// Calls visit(panel, pass, first row) for the block's jobs. Jobs that run at the same time share their
+/// panels.
+template <int kRows, typename Visitor>
+__device__ __forceinline__ void for_each_panel(const Arguments& args, Visitor visit) {
+#pragma unroll 1
+  for (int job = static_cast<int>(blockIdx.x); job < args.jobs; job += static_cast<int>(gridDim.x)) {
+#pragma unroll 1
+    for (int pass = 0; pass < args.passes; ++pass) {
+      visit(Panel(args.panels[job / args.row_tiles * args.passes + pass]), pass,
+            job % args.row_tiles * kRows);
+    }
+  }
+}
+
+#endif  // __CUDA_ARCH_FEAT_SM90_ALL
+
+template <int kRows>
+__global__ void __launch_bounds__(kThreads, 1)
+    fused_product_kernel(const __grid_constant__ CUtensorMap inputs, const Arguments args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  __shared__ Barriers barriers;
+  if (threadIdx.x < kMaxStages) {
+    CopyBarrier::init(&barriers.filled[threadIdx.x], 1);
+    barriers.drained[threadIdx.x].init(kPanelStrips);
+  }
+  __syncthreads();
+  wait_for_predecessor();
+  std::byte* shared = dynamic_shared<std::byte>();
+  Ring ring{barriers, shared + (0U - shared_address(shared)) % kSwizzleBytes, args.stage_bytes, args.stages};
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+
+  if (warp >= kPanelStrips) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (threadIdx.x == 2 * kWarpgroup) {
+      for_each_panel<kRows>(args, [&](const Panel& panel, int /*pass*/, int first_row) {
+        copy_panel<kRows>(ring, inputs, panel, panel.record_count(args.input_width), first_row);
+      });
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    for_each_panel<kRows>(args, [&](const Panel& panel, int pass, int first_row) {
+      float sums[2][kRows / 2] = {};
+      // A warp without a strip must still take part in its warpgroup's instructions.
+      const int strip = min(warp, panel.strips() - 1);
+      multiply_panel<kRows>(ring, panel, panel.record_count(args.input_width), strip, lane, sums);
+      write_results<kRows>(args, panel, pass, warp * kStripRows + lane / 4 * 4, first_row + lane % 4 * 2,
+                           sums);
+    });
+  }
+#else
+  __trap();
+#endif
+}
+
+/// Cuts the input into boxes of `box_rows` rows by one slab. What lies outside the input reads as zero.
+CUtensorMap map_inputs(Operand input, int rows, int box_rows) {
+  void* encode = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault),
+        "finding the driver's tensor maps");
+  const std::array<cuuint64_t, 2> size{static_cast<cuuint64_t>(input.width), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t row_bytes = input.width * sizeof(Bf16);
+  const std::array<cuuint32_t, 2> box{kSlabColumns, static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> steps{1, 1};
+  CUtensorMap map;
+  const CUresult status = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
+      &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, input.data, size.data(), &row_bytes, box.data(),
+      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "the driver refused a tensor map (error {})", static_cast<int>(status));
+  return map;
+}
+
+struct Tiling {
+  int rows;
+  void (*kernel)(CUtensorMap, Arguments);
+};
+
+}  // namespace
+
+void multiply_prompt_fused(const Context& context, const DeviceLinear& linear, int rows, Operand input,
+                           ProductOut out) {
+  const int passes = linear.gated ? 2 : 1;
+  const auto jobs = [&](const Tiling& tiling) {
+    return static_cast<int>(linear.panels.size()) / passes * ceil_div(rows, tiling.rows);
+  };
+  // Jobs run in waves. Decoding the weights makes each as slow as a few more rows would.
+  const auto duration = [&](const Tiling& tiling) {
+    return ceil_div(jobs(tiling), context.device.multiprocessors) * (tiling.rows + 16);
+  };
+  const std::array<Tiling, 4> tilings{{{32, fused_product_kernel<32>},
+                                       {64, fused_product_kernel<64>},
+                                       {128, fused_product_kernel<128>},
+                                       {160, fused_product_kernel<160>}}};
+  const Tiling tiling = std::ranges::min(tilings, {}, duration);
+
+  int stage_bytes = 0;
+  for (const Panel& panel : linear.panels) {
+    const int bytes = record_slabs(panel.bits) * slab_bytes(tiling.rows) + panel.record_bytes();
+    stage_bytes = std::max(stage_bytes, round_up(bytes, kSwizzleBytes));
+  }
+  const Arguments args{
+      .panels = linear.device_panels,
+      .passes = passes,
+      .jobs = jobs(tiling),
+      .row_tiles = ceil_div(rows, tiling.rows),
+      .rows = rows,
+      .input_width = input.width,
+      .stages = std::min(kMaxStages, (context.device.shared_bytes - 2 * kSwizzleBytes) / stage_bytes),
+      .stage_bytes = stage_bytes,
+      .out = out};
+  launch(context, tiling.kernel,
+         {dim3(std::min(args.jobs, context.device.multiprocessors)), kThreads,
+          static_cast<size_t>(args.stages * stage_bytes + kSwizzleBytes)},
+         map_inputs(input, rows, tiling.rows), args);
+}
+
+}  // namespace bellows::cuda

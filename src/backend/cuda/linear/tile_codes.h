@@ -1,0 +1,60 @@
+#pragma once
+
+// Where a lane's 16 pairs of codes sit in its words. A pair has the same place in both halves of a word.
+//
+// A narrow code becomes a bf16 by being masked into the 7-bit mantissa of 128.0. Codes that reach the
+// mantissa together share a shift, so each place has two parts: the shift, and the bit at which the code then
+// starts.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "backend/cuda/linear/layout.h"
+
+namespace bellows::cuda {
+
+struct CodePlace {
+  int word;
+  int shift;
+  int bit;
+};
+
+/// Five 3-bit codes leave the top bit of each half free; the three words' top bits are this pair's code.
+inline constexpr int kScatteredPair = 15;
+
+constexpr CodePlace code_place(int bits, int pair) {
+  switch (bits) {
+    case 2:
+      return {pair / 8, pair % 8 / 3 * 6, pair % 8 % 3 * 2};
+    case 3: {
+      // The shift of a word's fifth code also brings its top bit to bit 3 + word, ready for the scattered
+      // pair.
+      const int word = pair / 5;
+      const int code = pair % 5;
+      return code == 4 ? CodePlace{word, 12 - word, word} : CodePlace{word, code / 2 * 6, code % 2 * 3};
+    }
+    default: {
+      const int per_word = 16 / bits;
+      return {pair / per_word, pair % per_word * bits, 0};
+    }
+  }
+}
+
+/// Calls `visit` with the width of a panel's codes as a compile-time constant.
+template <typename Visitor>
+[[gnu::always_inline]] constexpr void with_bits(int bits, Visitor visit) {
+  switch (bits) {
+    case 2:
+      return visit(std::integral_constant<int, 2>{});
+    case 3:
+      return visit(std::integral_constant<int, 3>{});
+    case 4:
+      return visit(std::integral_constant<int, 4>{});
+    case 8:
+      return visit(std::integral_constant<int, 8>{});
+    default:
+      return visit(std::integral_constant<int, 16>{});
+  }
+}
+
+}  // namespace bellows::cuda

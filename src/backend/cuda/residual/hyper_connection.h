@@ -1,0 +1,21 @@
+#pragma once
+
+#include "backend/cuda/context.h"
+#include "backend/ops/residual.h"
+
+namespace bellows::cuda {
+
+/// The widest row that the residual kernels hold in registers.
+inline constexpr int kMaxWidth = 8192;
+
+/// The floats of scratch memory that a row of this width needs.
+size_t hyper_scratch_floats(int width);
+
+/// Writes the layer's increment, mixer_out + feed_forward_out (which may be null), or else the embeddings,
+/// into the streams. If there is a next layer, also leaves in `sums` what read_streams needs.
+void write_streams(const Context& context, int rows, const BoundaryOp& op, float* sums);
+
+/// Makes the next layer's coefficients, its input and the normed input.
+void read_streams(const Context& context, int rows, const BoundaryOp& op, const float* sums);
+
+}  // namespace bellows::cuda

@@ -1,0 +1,68 @@
+#include "server/chat_service.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "server/api_error.h"
+#include "text/jinja/template.h"
+
+namespace bellows {
+
+SamplingOptions ChatService::default_sampling() const {
+  const GenerationDefaults& defaults = text_.defaults();
+  return {.temperature = defaults.temperature,
+          .top_k = defaults.top_k,
+          .top_p = defaults.top_p,
+          .min_p = defaults.min_p,
+          .repetition_penalty = defaults.repetition_penalty};
+}
+
+Prompt ChatService::chat_prompt(const ChatRequest& request) const {
+  try {
+    return text_.chat_prompt(request);
+  } catch (const jinja::TemplateError& error) {
+    throw ApiError(kTemplateRefusal, error.what());
+  }
+}
+
+Reply ChatService::start(Prompt prompt, ReplyOptions options) const {
+  require_healthy();
+  require(!prompt.tokens.empty(), "The prompt is empty. Give at least one token.");
+  const int context = source_.context();
+  if (std::cmp_greater_equal(prompt.tokens.size(), context)) {
+    // Agents match these words, and compact their history when they see them.
+    throw ApiError(kPromptTooLong,
+                   fmt::format("The input ({} tokens) is longer than the model's context length ({} tokens).",
+                               prompt.tokens.size(), context));
+  }
+
+  const int asked = options.max_tokens.value_or(default_max_tokens_ > 0 ? default_max_tokens_ : context);
+  if (options.min_tokens > asked) {
+    throw ApiError({.field = "min_tokens"},
+                   fmt::format("min_tokens must be at most max_tokens, which is {}.", asked));
+  }
+  const int max_tokens = std::min(asked, context - static_cast<int>(prompt.tokens.size()));
+
+  std::vector<Token>& stops = options.output.stop_tokens;
+  if (!options.ignore_eos) {
+    const std::vector<Token>& own = text_.defaults().stop_tokens;
+    stops.insert(stops.end(), own.begin(), own.end());
+  }
+  std::ranges::sort(stops);
+  stops.erase(std::ranges::unique(stops).begin(), stops.end());
+
+  GenerationRequest request{.prompt = std::move(prompt.tokens),
+                            .sampling = std::move(options.sampling),
+                            .max_tokens = max_tokens,
+                            .min_tokens = std::min(options.min_tokens, max_tokens),
+                            .stop_tokens = stops};
+  return {source_, std::move(request), OutputParser(text_, prompt, std::move(options.output)),
+          options.filter};
+}
+
+void ChatService::require_healthy() const {
+  if (!source_.healthy()) throw ApiError({.status = 503}, "The device was lost. Restart the server.");
+}
+
+}  // namespace bellows

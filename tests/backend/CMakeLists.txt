@@ -1,0 +1,11 @@
+# Runs ops on any backend. Only op_test.h needs GoogleTest, so benchmarks link it too.
+add_library(bellows_op_harness STATIC harness/pages.cpp harness/rig.cpp harness/values.cpp)
+target_include_directories(bellows_op_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(bellows_op_harness PUBLIC bellows_backend_cpu bellows_backend_cuda)
+
+bellows_test(attention SOURCES attention_formula_test.cpp attention_layer.cpp attention_test.cpp
+  LIBRARIES bellows_op_harness)
+bellows_test(linear SOURCES linear_test.cpp LIBRARIES bellows_op_harness)
+bellows_test(residual SOURCES residual_test.cpp LIBRARIES bellows_op_harness)
+bellows_test(delta_rule SOURCES delta_rule_mixer.cpp delta_rule_test.cpp LIBRARIES bellows_op_harness)
+bellows_test(sampling SOURCES sampling_test.cpp LIBRARIES bellows_op_harness)

@@ -22,11 +22,15 @@ class TreeBuilder {
   bool boolean(bool value) { return add(value); }
   bool number_integer(int64_t value) { return add(value); }
   bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string& /*text*/) { return add(value); }
   bool string(std::string& value) { return add(std::move(value)); }
   static bool binary(Json::binary_t& /*value*/) { return false; }
   bool start_object(size_t /*size*/) { return open(); }
   bool start_array(size_t /*size*/) { return open(); }
+
+  bool number_float(double value, const std::string& text) {
+    const bool is_integer = text.find_first_not_of("-0123456789") == std::string::npos;
+    return is_integer ? add(Json::binary({text.begin(), text.end()})) : add(value);
+  }
 
   bool key(std::string& name) {
     open_.back().keys.push_back(std::move(name));
@@ -94,6 +98,12 @@ Json parse_json(std::string_view text, std::string_view source) {
 
 Json read_json_file(const std::filesystem::path& path) {
   return parse_json(MappedFile(path).text(), path.string());
+}
+
+bool is_big_integer(const Json& value) { return value.is_binary(); }
+
+std::string big_integer_text(const Json& value) {
+  return {value.get_binary().begin(), value.get_binary().end()};
 }
 
 }  // namespace bellows

@@ -4,6 +4,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace bellows {
@@ -18,5 +19,10 @@ inline constexpr int kMaxJsonDepth = 128;
 Json parse_json(std::string_view text, std::string_view source);
 
 Json read_json_file(const std::filesystem::path& path);
+
+/// parse_json keeps an integer beyond 64 bits (of up to 308 digits) as its text, so that it reaches a prompt
+/// unchanged. To the JSON library such a value is binary, not a number.
+bool is_big_integer(const Json& value);
+std::string big_integer_text(const Json& value);
 
 }  // namespace bellows

@@ -1,0 +1,11 @@
+add_executable(cuda_linear_bench cuda_linear_bench.cpp)
+target_link_libraries(cuda_linear_bench PRIVATE bellows_op_harness)
+
+add_executable(cpu_linear_bench cpu_linear_bench.cpp)
+target_link_libraries(cpu_linear_bench PRIVATE bellows_op_harness)
+add_executable(delta_rule_bench delta_rule_bench.cpp)
+target_link_libraries(delta_rule_bench PRIVATE bellows_op_harness)
+add_executable(sampling_bench sampling_bench.cpp)
+target_link_libraries(sampling_bench PRIVATE bellows_op_harness)
+add_executable(attention_bench attention_bench.cpp)
+target_link_libraries(attention_bench PRIVATE bellows_op_harness)

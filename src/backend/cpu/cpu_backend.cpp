@@ -32,7 +32,9 @@ class CpuBackend final : public Backend {
  public:
   CpuBackend(Precision precision, WorkerPool& pool)
       : fast_(precision == Precision::Fast),
-        context_{.pool = pool, .math = cpu::plain_arithmetic(), .bf16_caches = fast_} {}
+        context_{.pool = pool,
+                 .math = fast_ ? cpu::simd_arithmetic() : cpu::plain_arithmetic(),
+                 .bf16_caches = fast_} {}
 
   [[nodiscard]] std::string name() const override {
     const int threads = context_.pool.size();
@@ -44,8 +46,13 @@ class CpuBackend final : public Backend {
   [[nodiscard]] int operand_element_bytes() const override { return sizeof(float); }
   [[nodiscard]] int cache_element_bytes() const override { return fast_ ? sizeof(Bf16) : sizeof(float); }
 
-  [[nodiscard]] size_t weight_bytes(const LinearSpec&) const override { return 0; }
-  [[nodiscard]] size_t scratch_bytes(const LinearSpec&, const StepLimits&) const override { return 0; }
+  [[nodiscard]] size_t weight_bytes(const LinearSpec& spec) const override {
+    return fast_ ? cpu::fast_linear_bytes(spec) : 0;
+  }
+  [[nodiscard]] size_t scratch_bytes(const LinearSpec& spec, const StepLimits& limits) const override {
+    const int rows = spec.prompt_rows ? cpu::most_rows(limits) : limits.reply_rows;
+    return fast_ ? cpu::fast_linear_scratch_bytes(spec, rows) : 0;
+  }
   [[nodiscard]] size_t scratch_bytes(const DeltaShape& shape, const StepLimits& limits) const override {
     return cpu::delta_rule_scratch_bytes(shape, cpu::most_rows(limits));
   }
@@ -56,8 +63,8 @@ class CpuBackend final : public Backend {
   Buffer allocate(size_t bytes) override { return cpu::allocate_host(bytes); }
   Buffer allocate_pinned(size_t bytes) override { return cpu::allocate_host(bytes); }
   void set_scratch(std::span<std::byte> scratch, const StepLimits&) override { context_.scratch = scratch; }
-  std::unique_ptr<Linear> load_linear(const LinearSpec& spec, std::span<std::byte>) override {
-    return cpu::load_exact_linear(spec);
+  std::unique_ptr<Linear> load_linear(const LinearSpec& spec, std::span<std::byte> memory) override {
+    return fast_ ? cpu::load_fast_linear(spec, memory) : cpu::load_exact_linear(spec);
   }
   void load_bytes(void* device, std::span<const std::byte> host) override { upload(device, host); }
 

@@ -18,4 +18,9 @@ class CpuLinear : public Linear {
 /// Leaves the matrices in their checkpoint, and so needs no memory.
 std::unique_ptr<CpuLinear> load_exact_linear(const LinearSpec& spec);
 
+size_t fast_linear_bytes(const LinearSpec& spec);
+size_t fast_linear_scratch_bytes(const LinearSpec& spec, int rows);
+/// Repacks the matrices into `memory`, on the calling thread.
+std::unique_ptr<CpuLinear> load_fast_linear(const LinearSpec& spec, std::span<std::byte> memory);
+
 }  // namespace bellows::cpu

@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <vector>
+
+#include "backend/cpu/linear.h"
+#include "backend/cpu/panel_product.h"
+
+namespace bellows::cpu {
+namespace {
+
+/// Rows that share one reading of a panel. Their sums and a block of weights fit the first-level cache.
+constexpr int kBatchRows = 144;
+
+int blocks_of(const LinearSpec& spec) { return ceil_div(spec.input_width(), kBlockColumns); }
+
+/// The forms in which a spec's matrices take their input, and where those lie in scratch memory.
+class InputLayout {
+ public:
+  explicit InputLayout(const LinearSpec& spec) : blocks_(blocks_of(spec)) {
+    for (const StoredMatrix& matrix : spec.matrices)
+      (matrix.format().bits == 16 ? floats_ : integers_) = true;
+  }
+
+  [[nodiscard]] size_t bytes(int rows) const {
+    return ((floats_ ? sizeof(FloatBlock) : 0) + (integers_ ? 2 * sizeof(IntegerBlock) : 0)) * blocks_ * rows;
+  }
+
+  /// One batch of a step that has `rows` in all.
+  [[nodiscard]] InputBatch batch(std::byte* scratch, int rows, int index) const {
+    const int first_row = index * kBatchRows;
+    InputBatch batch{.rows = std::min(kBatchRows, rows - first_row)};
+    const size_t count = static_cast<size_t>(batch.rows) * blocks_;
+    scratch += bytes(first_row);
+    if (floats_) {
+      batch.floats = reinterpret_cast<FloatBlock*>(scratch);
+      scratch += count * sizeof(FloatBlock);
+    }
+    if (integers_) {
+      batch.integers = reinterpret_cast<IntegerBlock*>(scratch);
+      batch.remainders = batch.integers + count;
+    }
+    return batch;
+  }
+
+ private:
+  int blocks_;
+  bool floats_ = false;
+  bool integers_ = false;
+};
+
+void store_row(const InputBatch& batch, int row, std::span<const float> values) {
+  FloatBlock padded{};
+  for (size_t first = 0, place = row; first < values.size(); first += kBlockColumns, place += batch.rows) {
+    const float* block = &values[first];
+    if (const size_t left = values.size() - first; left < kBlockColumns) {
+      std::copy_n(block, left, padded.begin());
+      block = padded.data();
+    }
+    if (batch.floats != nullptr) std::copy_n(block, kBlockColumns, batch.floats[place].begin());
+    if (batch.integers != nullptr) quantise(block, batch.integers[place], batch.remainders[place]);
+  }
+}
+
+/// The weights behind up to kPanelRows columns of the output.
+struct Slice {
+  int column = 0;
+  int columns = 0;
+  Panel panel;
+  Panel up;  // if gated
+};
+
+class FastLinear final : public CpuLinear {
+ public:
+  FastLinear(const LinearSpec& spec, std::byte* memory) : layout_(spec), gated_(spec.gated) {
+    const auto load_panel = [&](const StoredMatrix& matrix, int first_row) {
+      const Panel panel{matrix.format(), blocks_of(spec), memory};
+      repack(matrix, first_row, panel);
+      memory += panel.bytes();
+      return panel;
+    };
+    int column = 0;
+    for (const StoredMatrix& matrix : std::span(spec.matrices).first(gated_ ? 1 : spec.matrices.size())) {
+      for (int row = 0; row < matrix.rows(); row += kPanelRows) {
+        slices_.push_back({column + row, std::min(kPanelRows, matrix.rows() - row), load_panel(matrix, row),
+                           gated_ ? load_panel(spec.matrices[1], row) : Panel{}});
+      }
+      column += matrix.rows();
+    }
+  }
+
+  void apply(const Context& context, Rows input, float* out, ptrdiff_t stride) const override {
+    std::byte* scratch = context.take_scratch(layout_.bytes(input.count));
+    const auto batch = [&](int index) { return layout_.batch(scratch, input.count, index); };
+
+    // Neighbouring rows share cache lines in a batch, so each task stores several.
+    constexpr int kTaskRows = 8;
+    context.for_each(ceil_div(input.count, kTaskRows), [&](int task) {
+      for (int row = task * kTaskRows; row < std::min(input.count, (task + 1) * kTaskRows); ++row) {
+        store_row(batch(row / kBatchRows), row % kBatchRows,
+                  {input.row(row), static_cast<size_t>(input.width)});
+      }
+    });
+
+    const auto slices = static_cast<int>(slices_.size());
+    context.for_each(ceil_div(input.count, kBatchRows) * slices, [&](int task) {
+      const int index = task / slices;
+      multiply(context.math, slices_[task % slices], batch(index), out + stride * index * kBatchRows, stride);
+    });
+  }
+
+ private:
+  void multiply(const Arithmetic& math, const Slice& slice, const InputBatch& batch, float* out,
+                ptrdiff_t stride) const {
+    using Sums = std::array<Lanes<float>, kBatchRows>;
+    const auto multiply_into = [&](Sums& sums, const Panel& panel) {
+      std::fill_n(sums.begin(), batch.rows, Lanes<float>{});
+      multiply_panel(panel, batch, sums.data());
+    };
+    alignas(64) Sums sums;
+    alignas(64) Sums up;
+    multiply_into(sums, slice.panel);
+    if (gated_) multiply_into(up, slice.up);
+    for (int row = 0; row < batch.rows; ++row, out += stride) {
+      if (gated_) {
+        math.gate(sums[row], sums[row].data());
+        for (int lane = 0; lane < kPanelRows; ++lane) sums[row][lane] *= up[row][lane];
+      }
+      std::copy_n(sums[row].begin(), slice.columns, out + slice.column);
+    }
+  }
+
+  InputLayout layout_;
+  bool gated_;
+  std::vector<Slice> slices_;
+};
+
+}  // namespace
+
+size_t fast_linear_bytes(const LinearSpec& spec) {
+  size_t bytes = 0;
+  for (const StoredMatrix& matrix : spec.matrices) {
+    bytes += Panel{matrix.format(), blocks_of(spec)}.bytes() * ceil_div(matrix.rows(), kPanelRows);
+  }
+  return bytes;
+}
+
+size_t fast_linear_scratch_bytes(const LinearSpec& spec, int rows) { return InputLayout(spec).bytes(rows); }
+
+std::unique_ptr<CpuLinear> load_fast_linear(const LinearSpec& spec, std::span<std::byte> memory) {
+  require(memory.size() >= fast_linear_bytes(spec), "{} was given too little memory",
+          spec.matrices.front().name());
+  return std::make_unique<FastLinear>(spec, memory.data());
+}
+
+}  // namespace bellows::cpu

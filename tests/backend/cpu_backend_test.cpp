@@ -1,0 +1,230 @@
+// What only the CPU backend has: threads, instruction sets, 16-bit activations and the machine's memory.
+
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <filesystem>
+#include <limits>
+#include <vector>
+
+#include "backend/cpu/arithmetic.h"
+#include "backend/cpu/host_memory.h"
+#include "backend/harness/op_test.h"
+#include "support/test_data.h"
+
+namespace bellows::test {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+Values project(Rig& rig, const LinearSpec& spec, const Values& input) {
+  rig.set_scratch_for(spec, {.prompt_rows = input.rows});
+  const FloatRows out = rig.float_rows(input.rows, spec.output_width());
+  rig.backend().project(rig.step(RowClass::Prompt, input.rows), rig.load(spec), rig.operand(input), out);
+  rig.check_guards();
+  return rig.read(out, input.rows);
+}
+
+LinearSpec every_format(int input_width) {
+  LinearSpec spec;
+  for (const WeightFormat format : kEveryFormat) {
+    spec.matrices.push_back(random_matrix(format, 40, input_width, spec.matrices.size()));
+  }
+  return spec;
+}
+
+/// Runs `check` on each instruction set that this processor has. One that is not built falls back to a
+/// lesser.
+template <typename Check>
+void for_each_instruction_set(const Check& check) {
+  // The lowest bit is the best set.
+  for (int64_t targets = hwy::SupportedTargets() & HWY_TARGETS; targets != 0; targets &= targets - 1) {
+    SCOPED_TRACE(hwy::TargetName(targets & -targets));
+    hwy::SetSupportedTargetsForTest(targets);
+    check();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+cpu::Rows rows_of(const Values& values) { return {values.data.data(), values.rows, values.width}; }
+
+Values dots(const cpu::Arithmetic& math, const Values& a, const Values& b) {
+  Values out = Values::filled(a.rows, b.rows, kInfinity);
+  math.dots(rows_of(a), rows_of(b), out.data.data());
+  return out;
+}
+
+Values add_product(const cpu::Arithmetic& math, const Values& weights, const Values& b) {
+  Values out = Values::filled(weights.rows, b.width, 1);
+  math.add_product(rows_of(weights), rows_of(b), out.data.data());
+  return out;
+}
+
+TEST(InstructionSets, MultiplyEveryFormat) {
+  Rig exact("exact");
+  Rig fast("cpu");
+  const LinearSpec spec = every_format(256);
+  Values input = random_values(11, 256, 1);
+  input.at(2, 70) = 1e5;
+  const Values expected = project(exact, spec, input);
+  for_each_instruction_set([&] {
+    const Values all = project(fast, spec, input);
+    EXPECT_TRUE(within(all, expected, kFineSum));
+    for (int rows = 1; rows <= 7; ++rows) {
+      EXPECT_TRUE(same_bits(project(fast, spec, input.slice(2, rows)), all.slice(2, rows)));
+    }
+  });
+}
+
+TEST(InstructionSets, MatchPlainArithmeticWhereverAnElementLies) {
+  const cpu::Arithmetic& plain = cpu::plain_arithmetic();
+  const cpu::Arithmetic& simd = cpu::simd_arithmetic();
+  for_each_instruction_set([&] {
+    for (const int width : {3, 16, 37, 64, 149}) {
+      const Values a = random_values(7, width, 1);
+      const Values b = random_values(10, width, 2);
+      const Values products = dots(simd, a, b);
+      EXPECT_TRUE(within(products, dots(plain, a, b), kFloat32));
+      EXPECT_TRUE(same_bits(dots(simd, a.slice(2, 5), b.slice(3, 6)), products.slice(2, 5).columns(3, 6)));
+
+      const Values sums = add_product(simd, products, b);
+      EXPECT_TRUE(within(sums, add_product(plain, products, b), kFloat32));
+      EXPECT_TRUE(same_bits(add_product(simd, products.slice(2, 5), b.columns(1, width - 1)),
+                            sums.slice(2, 5).columns(1, width - 1)));
+    }
+  });
+}
+
+TEST(InstructionSets, ExponentiateOverTheWholeRange) {
+  for_each_instruction_set([] {
+    Values actual = random_values(1001, 1, 1, 24);
+    Values expected = actual;
+    cpu::simd_arithmetic().exp(actual.data);
+    for (float& value : expected.data) value = std::exp(value);
+    EXPECT_TRUE(within(actual, expected, kFloat32));
+
+    std::vector<float> edges{-kInfinity, -1e5, 0, 1e5, kInfinity, std::nanf("")};
+    cpu::simd_arithmetic().exp(edges);
+    EXPECT_TRUE(std::isnan(edges.back()));
+    edges.pop_back();
+    EXPECT_EQ(edges, (std::vector<float>{0, 0, 1, kInfinity, kInfinity}));
+  });
+}
+
+TEST(FastProduct, KeepsSmallActivationsBesideAnOutlier) {
+  constexpr int kWidth = 128;
+  constexpr int kOutlier = 9;
+  const LinearSpec spec{.matrices = {random_matrix({2, 64}, 256, kWidth, 1)}};
+  Values input = random_values(1, kWidth, 2);
+  input.at(0, kOutlier) = 1e5;
+  Rig exact("exact");
+  Rig fast("cpu");
+  const Values expected = project(exact, spec, input);
+  const Values actual = project(fast, spec, input);
+
+  // Where the outlier's weight is 0, the small activations are all that there is.
+  Values small_actual;
+  Values small_expected;
+  std::vector<float> weights(kWidth);
+  for (int row = 0; row < expected.width; ++row) {
+    spec.matrices[0].read_floats(row, weights);
+    if (weights[kOutlier] != 0) continue;
+    small_actual.append(actual.columns(row, 1));
+    small_expected.append(expected.columns(row, 1));
+  }
+  ASSERT_GT(small_actual.rows, 32);
+  EXPECT_TRUE(
+      within(small_actual.reshaped(small_actual.rows), small_expected.reshaped(small_actual.rows), kFineSum));
+}
+
+TEST(FastProduct, DoesNotHideNanOrSpreadItToOtherRows) {
+  Values input = random_values(2, 128, 1);
+  input.at(0, 77) = std::nanf("");
+  Rig rig("cpu");
+  const Values out = project(rig, every_format(128), input);
+  for (const float value : out.row(0)) ASSERT_TRUE(std::isnan(value));
+  for (const float value : out.row(1)) ASSERT_TRUE(std::isfinite(value));
+}
+
+TEST(FastProduct, HoldsWeightsAtTheirTrueWidth) {
+  const Rig rig("cpu");
+  for (const WeightFormat format : kEveryFormat) {
+    EXPECT_EQ(rig.backend().weight_bytes({.matrices = {random_matrix(format, 1024, kRealWidth, 1)}}),
+              format.bytes(1024, kRealWidth));
+  }
+}
+
+/// The two ops whose tasks are cut to suit the threads or the rows.
+Values project_and_attend(int threads) {
+  constexpr AttentionShape kShape{.heads = 6, .kv_heads = 1, .head_dim = 40};
+  constexpr int kRows = 3;
+  constexpr int kPosition = 150;
+  Rig rig("cpu", threads);
+  AttentionPages pages(rig, kShape, {.context = kPosition + kRows});
+  pages.write(0, pages.cache.tokens, 0, random_values(kPosition + kRows, 2 * kShape.head_dim, 1));
+  const Values queries = project(rig, every_format(128), random_values(kRows, 128, 2));
+  const AttentionOp op{.shape = kShape,
+                       .cache = pages.cache,
+                       .queries = rig.operand(queries.columns(80, kShape.output_width())),
+                       .out = rig.operand(kRows, kShape.output_width())};
+  rig.backend().attend(pages.step(RowClass::Reply, {{.position = kPosition, .rows = kRows}}), op);
+  return rig.read(op.out, kRows);
+}
+
+TEST(Threads, DoNotChangeAnyBits) {
+  const Values alone = project_and_attend(1);
+  for (const int threads : {2, 3, 7}) EXPECT_TRUE(same_bits(project_and_attend(threads), alone));
+}
+
+TEST(CpuBackend, RefusesAStepThatOutgrowsItsScratch) {
+  Rig rig("cpu");
+  const LinearSpec spec = every_format(128);
+  rig.set_scratch_for(spec, {.prompt_rows = 4});
+  EXPECT_THROW(rig.backend().project(rig.step(RowClass::Prompt, 5), rig.load(spec), rig.operand(5, 128),
+                                     rig.float_rows(5, spec.output_width())),
+               Error);
+}
+
+class HostMemory : public testing::Test {
+ protected:
+  HostMemory() { write("proc/meminfo", "MemTotal:  8000 kB\nMemFree:  100 kB\nMemAvailable:  6000 kB\n"); }
+
+  void write(const std::string& name, std::string_view contents) {
+    std::filesystem::create_directories((root_.path() / name).parent_path());
+    root_.write(name, contents);
+  }
+
+  void expect_memory(size_t total, size_t free) {
+    const DeviceMemory memory = cpu::host_memory(root_.path());
+    EXPECT_EQ(memory.total, total);
+    EXPECT_EQ(memory.free, free);
+  }
+
+ private:
+  TemporaryFolder root_;
+};
+
+TEST_F(HostMemory, IsTheMachinesWithoutALimit) {
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.max", "max\n");
+  expect_memory(8'192'000, 6'144'000);
+}
+
+TEST_F(HostMemory, ObeysAnEnclosingGroupAndCountsItsPageCacheAsFree) {
+  write("proc/self/cgroup", "0::/outer/inner\n");
+  write("sys/fs/cgroup/outer/inner/memory.max", "max\n");
+  write("sys/fs/cgroup/outer/memory.max", "4000000\n");
+  write("sys/fs/cgroup/outer/memory.current", "3000000\n");
+  write("sys/fs/cgroup/outer/memory.stat", "anon 1000000\ninactive_file 1500000\nactive_file 500000\n");
+  expect_memory(4'000'000, 3'000'000);
+}
+
+TEST_F(HostMemory, ObeysTheFirstVersionOfControlGroups) {
+  write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "2000000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "500000\n");
+  expect_memory(2'000'000, 1'500'000);
+}
+
+}  // namespace
+}  // namespace bellows::test

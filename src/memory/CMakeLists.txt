@@ -1,1 +1,3 @@
-bellows_room(memory SOURCES ../base/numeric.h ROOMS backend)
+bellows_room(memory
+  SOURCES cache_layout.cpp page_table.cpp plan.cpp step_buffers.cpp traffic.cpp weight_specs.cpp
+  ROOMS backend)

@@ -1,0 +1,115 @@
+#include "memory/cache_layout.h"
+
+#include <bit>
+
+#include "memory/arena.h"
+
+namespace bellows {
+namespace {
+
+constexpr int kFloatBytes = sizeof(float);
+
+int pages_for(const Stream& stream, int rows) { return ceil_div(rows, 1 << stream.page_shift); }
+
+/// Lays streams one after another in the page table, with pages as long as fit the layout's frames.
+class StreamPlacer {
+ public:
+  StreamPlacer(CacheLayout& layout, int cache_element_bytes)
+      : layout_(layout), element_bytes_(cache_element_bytes) {}
+
+  /// The smallest frame that would have served every stream so far.
+  [[nodiscard]] size_t least_frame_bytes() const { return least_frame_bytes_; }
+
+  LayerCache operator()(const DeltaRule& mixer) {
+    const DeltaShape& shape = mixer.shape;
+    const int head_bytes = shape.head_dim * kFloatBytes;
+    DeltaCache cache{.log_rows = layout_.limits.reply_rows_per_sequence};
+    cache.state = place(Retention::Fixed, shape.value_heads, shape.head_dim * head_bytes);
+    cache.conv = place(Retention::Fixed, shape.conv_heads(), cache.conv_ring() * head_bytes);
+    cache.log = place(Retention::Fixed, shape.value_heads, cache.log_rows * 3 * head_bytes);
+    return cache;
+  }
+
+  LayerCache operator()(const Attention& mixer) {
+    const AttentionShape& shape = mixer.shape;
+    const int token_bytes = shape.kv_heads * 2 * shape.head_dim * element_bytes_;
+    if (!shape.sparse()) return AttentionCache{.tokens = place(Retention::Growing, 1, token_bytes)};
+    const int index_bytes = shape.index_dim * element_bytes_;
+    return AttentionCache{
+        .tokens = place(Retention::Recent, std::max(shape.window, shape.block) - 1, token_bytes),
+        .index_tokens = place(Retention::Recent, shape.block - 1, index_bytes),
+        .blocks = place(Retention::Growing, shape.block, token_bytes),
+        .index_blocks = place(Retention::Growing, shape.block, index_bytes),
+    };
+  }
+
+ private:
+  Stream place(Retention retention, int extent, int row_bytes) {
+    const size_t least_rows = retention == Retention::Fixed ? 1 : AttentionCache::kMinPageRows;
+    least_frame_bytes_ = std::max(least_frame_bytes_, Arena::padded(least_rows * row_bytes));
+    const size_t page_rows = std::max(least_rows, layout_.frame_bytes / row_bytes);
+
+    const Stream stream{.first_entry = layout_.table_entries,
+                        .page_shift = std::countr_zero(std::bit_floor(page_rows)),
+                        .row_bytes = row_bytes};
+    StreamRule rule{stream, retention, extent};
+    int entries = rule.peak_pages(layout_.limits.context, layout_.step_rows());
+    if (retention == Retention::Recent) {
+      entries = static_cast<int>(std::bit_ceil(static_cast<unsigned>(entries)));
+      rule.stream.entry_mask = entries - 1;
+    }
+    // Even a stream that stays empty gets an entry, so that its row 0 never points into another stream.
+    layout_.table_entries += std::max(entries, 1);
+    layout_.streams.push_back(rule);
+    return rule.stream;
+  }
+
+  CacheLayout& layout_;
+  int element_bytes_;
+  size_t least_frame_bytes_ = kBufferAlignment;
+};
+
+}  // namespace
+
+PageRange StreamRule::pages(int position, int rows) const {
+  if (retention == Retention::Fixed) return {0, pages_for(stream, extent)};
+  if (retention == Retention::Growing) return {0, pages_for(stream, (position + rows) / extent)};
+  return {std::max(0, position - extent) >> stream.page_shift, pages_for(stream, position + rows)};
+}
+
+int StreamRule::peak_pages(int length, int step_rows) const {
+  const int all = pages(0, length).end;
+  if (retention != Retention::Recent) return all;
+  // At worst, the oldest row that a step reads is the last of its page.
+  return std::min(all, 1 + pages_for(stream, extent + step_rows - 1));
+}
+
+CacheLayout::CacheLayout(const Model& model, const StepLimits& step_limits, int cache_element_bytes)
+    : limits(step_limits) {
+  // A trial finds the frame's size, on which the real placement depends.
+  CacheLayout trial = *this;
+  StreamPlacer trial_placer(trial, cache_element_bytes);
+  for (const Layer& layer : model.layers) std::visit(trial_placer, layer.mixer);
+  frame_bytes = trial_placer.least_frame_bytes();
+
+  StreamPlacer placer(*this, cache_element_bytes);
+  for (const Layer& layer : model.layers) layers.push_back(std::visit(placer, layer.mixer));
+}
+
+int CacheLayout::peak_frames(int length) const {
+  int frames = 0;
+  for (const StreamRule& rule : streams) frames += rule.peak_pages(length, step_rows());
+  return frames;
+}
+
+int CacheLayout::peak_new_frames() const {
+  int frames = 0;
+  for (const StreamRule& rule : streams) {
+    // Whole pages of the step's rows, and a begun one in each sequence.
+    frames += rule.retention == Retention::Fixed ? limits.sequences * pages_for(rule.stream, rule.extent)
+                                                 : limits.sequences + pages_for(rule.stream, step_rows());
+  }
+  return frames;
+}
+
+}  // namespace bellows

@@ -1,1 +1,3 @@
-bellows_room(forward SOURCES ../base/numeric.h ROOMS memory)
+bellows_room(forward
+  SOURCES batch.cpp device_model.cpp step_writer.cpp text_pass.cpp weights.cpp
+  ROOMS memory)

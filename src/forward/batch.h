@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "memory/page_table.h"
+
+namespace bellows {
+
+/// A text and its caches. It holds a page table and frames of the pool until it is destroyed.
+class Sequence {
+ public:
+  explicit Sequence(CachePool& pool) : pages_(pool) {}
+
+  /// How many rows have been committed.
+  [[nodiscard]] int position() const { return position_; }
+
+  /// Accepts the first `rows` rows of its last step: all of a prompt step, or any prefix of a reply step.
+  /// This only counts them. The next step folds them into the recurrent state and overwrites the rest.
+  void commit(int rows);
+
+  /// How many frames a step of `rows` more rows would take from the pool.
+  [[nodiscard]] int frames_wanted(int rows) const { return pages_.frames_wanted(position_, rows); }
+  [[nodiscard]] int frames_held() const { return pages_.frames_held(); }
+
+ private:
+  friend class StepWriter;
+
+  PageTable pages_;
+  std::vector<Token> tokens_;  // the committed ones, then the rest of the last step
+  int position_ = 0;
+  int pending_ = 0;
+  int uncommitted_ = 0;  // rows of the last step, until commit()
+  RowClass last_class_ = RowClass::Prompt;
+};
+
+struct Row {
+  Token token = 0;
+  int index = 0;                     // in its sequence's caches
+  std::array<int, 3> rotary{};       // time, height and width; for text, all are the index
+  std::span<const float> embedding;  // if not empty, it replaces the token's
+  RowSampling sampling;              // for a reply row; its edits count from the start of Batch::edits
+};
+
+struct StepSize {
+  int rows = 0;
+  int sequences = 0;
+};
+
+/// The rows of one step. It keeps its memory from one step to the next.
+struct Batch {
+  struct Member {
+    Sequence* sequence;
+    int rows;
+  };
+
+  void reset(RowClass new_class);
+  /// Appends a sequence's next rows, as text that is sampled greedily. The result lasts until the next call.
+  std::span<Row> add(Sequence& sequence, std::span<const Token> tokens);
+
+  [[nodiscard]] StepSize size() const {
+    return {static_cast<int>(rows.size()), static_cast<int>(members.size())};
+  }
+
+  RowClass row_class = RowClass::Reply;
+  bool wants_logits = false;  // of prompt rows, which otherwise stop once the last layer's cache is written
+  std::vector<Member> members;
+  std::vector<Row> rows;
+  std::vector<LogitEdit> edits;  // at most the vocabulary's size for each sequence of the limits
+};
+
+}  // namespace bellows

@@ -1,0 +1,219 @@
+#include "forward/device_model.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/log.h"
+
+namespace bellows {
+namespace {
+
+template <typename T>
+T* array_at(std::byte* bytes) {
+  return static_cast<T*>(static_cast<void*>(bytes));
+}
+
+Activations place_activations(const Model& model, const StepLimits& limits, const Backend& backend,
+                              std::span<std::byte> memory) {
+  Arena arena(memory);
+  return {model, limits, backend.operand_element_bytes(), arena};
+}
+
+}  // namespace
+
+DeviceModel::DeviceParts::DeviceParts(const MemoryPlan& plan, Backend& backend)
+    : memory(backend.allocate(plan.device_bytes())) {
+  Arena arena({memory.get(), plan.device_bytes()});
+  weights = arena.take_bytes(plan.weight_bytes);
+  activations = arena.take_bytes(plan.activation_bytes);
+  inputs = arena.take_bytes(plan.input_bytes());
+  scratch = arena.take_bytes(plan.scratch_bytes);
+  tables = arena.take_bytes(plan.table_bytes);
+  frames = arena.take_bytes(plan.pool_bytes());
+}
+
+DeviceModel::DeviceModel(const Model& model, const MemoryPlan& plan, Backend& backend, WorkerPool& workers,
+                         const DeviceModelOptions& options)
+    : model_(model),
+      plan_(plan),
+      backend_(backend),
+      candidates_(options.candidates > 0 ? std::min(options.candidates, model.vocabulary) : model.vocabulary),
+      device_(plan, backend),
+      pool_{plan.caches, FreeList(plan.frames), FreeList(plan.limits().sequences)},
+      pass_(model, plan_.caches,
+            load_weights(model, plan.head, backend, device_.weights, workers, options.progress),
+            place_activations(model, plan.limits(), backend, device_.activations), backend),
+      writer_(model, workers),
+      prompt_blocks_{backend.allocate_pinned(plan.prompt_input_bytes),
+                     backend.allocate_pinned(plan.prompt_input_bytes)},
+      reply_block_(backend.allocate_pinned(plan.reply_input_bytes)),
+      drawn_(backend.allocate_pinned(sizeof(Token) * plan.limits().reply_rows)) {
+  backend_.set_scratch(device_.scratch, limits());
+  // An entry without a page then points into the pool all the same.
+  backend_.load_bytes(device_.tables.data(), std::vector<std::byte>(device_.tables.size()));
+  if (options.record_replies) record_replies();
+}
+
+DeviceModel::~DeviceModel() {
+  try {
+    synchronize();
+  } catch (const DeviceLost& error) {
+    log_warning("{}", error.what());
+  }
+}
+
+std::span<const Token> DeviceModel::run(const Batch& batch) {
+  check(batch);
+  last_step_ = {};
+  try {
+    if (batch.row_class == RowClass::Prompt) {
+      run_prompt(batch);
+      return {};
+    }
+    run_reply(batch);
+    return {array_at<Token>(drawn_.get()), batch.rows.size()};
+  } catch (const DeviceLost&) {
+    throw;
+  } catch (...) {
+    last_step_ = {};
+    synchronize();  // A queued copy may still be reading a block that the next step will fill.
+    throw;
+  }
+}
+
+void DeviceModel::synchronize() {
+  try {
+    backend_.synchronize();
+  } catch (const Error& error) {
+    // The fault may lie in an earlier prompt step, so no sequence can be trusted any more.
+    throw DeviceLost(error.what());
+  }
+}
+
+void DeviceModel::read_logits(int first_row, std::span<float> out) {
+  const size_t width = model_.vocabulary;
+  const auto rows = static_cast<int>(out.size() / width);
+  require(first_row + rows <= last_step_.rows, "internal error: the last step has logits for {} rows, not {}",
+          last_step_.rows, first_row + rows);
+  const FloatRows device = pass_.activations().logits;
+  const size_t row_bytes = sizeof(float) * device.stride();
+  if (!logits_) logits_ = backend_.allocate_pinned(limits().reply_rows * row_bytes);
+
+  // The head only takes reply rows, and sampling has overwritten what it made of a reply step.
+  StepView slice = last_step_;
+  slice.row_class = RowClass::Reply;
+  for (int done = 0; done < rows; done += slice.rows) {
+    slice.rows = std::min(limits().reply_rows, rows - done);
+    slice.row_sequence = last_step_.row_sequence + first_row + done;
+    pass_.apply_head(slice, first_row + done);
+    backend_.download({logits_.get(), slice.rows * row_bytes}, device.data);
+    synchronize();
+    for (int row = 0; row < slice.rows; ++row) {
+      std::memcpy(&out[(done + row) * width], logits_.get() + row * row_bytes, width * sizeof(float));
+    }
+  }
+}
+
+void DeviceModel::check(const Batch& batch) const {
+  const bool reply = batch.row_class == RowClass::Reply;
+  const int most_rows = reply ? limits().reply_rows : limits().prompt_rows;
+  const int most_each = reply ? limits().reply_rows_per_sequence : most_rows;
+  require(!batch.rows.empty() && std::ssize(batch.rows) <= most_rows,
+          "internal error: a step has {} rows, of at most {}", batch.rows.size(), most_rows);
+  for (const auto& [sequence, rows] : batch.members) {
+    require(rows > 0 && rows <= most_each, "internal error: a sequence has {} rows, of at most {}", rows,
+            most_each);
+    require(sequence->position() + rows <= limits().context,
+            "{} tokens do not fit a context of {}: raise --ctx", sequence->position() + rows,
+            limits().context);
+  }
+  for (const Row& row : batch.rows) {
+    require(row.token >= 0 && row.token < vocabulary(), "token id {} is outside the model's range, 0 to {}",
+            row.token, vocabulary() - 1);
+    require(row.embedding.empty() || std::ssize(row.embedding) == model_.residual.width,
+            "an embedding has {} values and the model takes {}", row.embedding.size(), model_.residual.width);
+  }
+}
+
+void DeviceModel::record_replies() {
+  for (const int rows : kReplyBuckets) {
+    if (rows > limits().reply_rows) break;
+    const StepSize size{rows, std::min(rows, limits().sequences)};
+    recorded_.push_back({size, backend_.record([this, size] { queue_reply(size); })});
+    // A first replay, of nothing but padding, lets the driver take now whatever the recording needs.
+    queue_inputs(writer_.write(Batch{}, size, {reply_block_.get(), plan_.reply_input_bytes}));
+    recorded_.back().recording->replay();
+    synchronize();
+  }
+}
+
+void DeviceModel::run_prompt(const Batch& batch) {
+  const StepSize size = batch.size();
+  std::swap(prompt_blocks_[0], prompt_blocks_[1]);
+  const WrittenStep written = writer_.write(batch, size, {prompt_blocks_[0].get(), plan_.prompt_input_bytes});
+  synchronize();  // Only now, so that the writing overlapped the last step. It frees the other block.
+  queue_inputs(written);
+
+  Arena arena(device_.inputs);
+  const StepInputs inputs(model_, size.rows, size.sequences, arena);
+  StepView step = view(RowClass::Prompt, size, inputs);
+  step.host_spans = written.spans;
+  pass_.run(step, inputs, batch.wants_logits ? TextPass::Reach::FinalNorm : TextPass::Reach::Caches);
+  if (batch.wants_logits) last_step_ = step;
+}
+
+void DeviceModel::run_reply(const Batch& batch) {
+  const auto recorded = std::find_if(recorded_.begin(), recorded_.end(), [&](const RecordedStep& step) {
+    return step.size.rows >= batch.size().rows;
+  });
+  const bool replay = recorded != recorded_.end() && !pass_.observed();
+  const StepSize size = replay ? recorded->size : batch.size();
+
+  queue_inputs(writer_.write(batch, size, {reply_block_.get(), plan_.reply_input_bytes}));
+  if (replay) {
+    recorded->recording->replay();
+  } else {
+    queue_reply(size);
+  }
+
+  Arena arena(device_.inputs);
+  last_step_ = view(RowClass::Reply, batch.size(), StepInputs(model_, size.rows, size.sequences, arena));
+  synchronize();
+}
+
+void DeviceModel::queue_inputs(const WrittenStep& written) {
+  backend_.upload(device_.inputs.data(), written.bytes);
+  if (written.page_edits == 0) return;
+  backend_.edit_page_tables(array_at<int32_t>(device_.tables.data()),
+                            array_at<PageTableEdit>(device_.inputs.data() + written.page_edit_offset),
+                            written.page_edits);
+}
+
+void DeviceModel::queue_reply(StepSize size) {
+  Arena arena(device_.inputs);
+  const StepInputs inputs(model_, size.rows, size.sequences, arena);
+  const StepView step = view(RowClass::Reply, size, inputs);
+  const Activations& buffers = pass_.activations();
+
+  pass_.run(step, inputs, TextPass::Reach::FinalNorm);
+  pass_.apply_head(step, 0);
+  backend_.sample(step, {.logits = buffers.logits,
+                         .candidates = candidates_,
+                         .rows = inputs.sampling,
+                         .edits = arena.take<LogitEdit>(0),
+                         .tokens = buffers.tokens});
+  backend_.download({drawn_.get(), sizeof(Token) * size.rows}, buffers.tokens);
+}
+
+StepView DeviceModel::view(RowClass row_class, StepSize size, const StepInputs& inputs) const {
+  return {.row_class = row_class,
+          .rows = size.rows,
+          .sequences = size.sequences,
+          .spans = inputs.spans,
+          .row_sequence = inputs.row_sequence,
+          .page_tables = array_at<int32_t>(device_.tables.data()),
+          .frames = device_.frames.data(),
+          .frame_bytes = plan_.caches.frame_bytes};
+}
+
+}  // namespace bellows

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/progress.h"
+#include "base/worker_pool.h"
+#include "forward/batch.h"
+#include "forward/step_writer.h"
+#include "forward/text_pass.h"
+#include "memory/plan.h"
+
+namespace bellows {
+
+struct DeviceModelOptions {
+  /// Later ids are never drawn. 0 is the whole vocabulary.
+  int candidates = 0;
+  /// Pads reply steps to a few sizes, each recorded once. That pays where queueing an op is dear.
+  bool record_replies = false;
+  Progress progress;
+};
+
+/// A model on a device, with all the memory that it will ever use. One thread at a time may call it. The
+/// model, the backend and the workers must outlive it, and it must outlive its sequences.
+class DeviceModel {
+ public:
+  DeviceModel(const Model& model, const MemoryPlan& plan, Backend& backend, WorkerPool& workers,
+              const DeviceModelOptions& options = {});
+  ~DeviceModel();
+  DeviceModel(const DeviceModel&) = delete;
+  DeviceModel& operator=(const DeviceModel&) = delete;
+
+  /// Runs a step, after which each of its sequences takes a commit(). A reply step returns the token drawn
+  /// after each row. A prompt step returns none, and does not wait for the device, so that the host can
+  /// prepare the next one meanwhile. If it throws, the step's sequences are unusable.
+  std::span<const Token> run(const Batch& batch);
+
+  /// Fills `out` [n, vocabulary] with raw logits of the last step, which had reply rows or wanted logits.
+  void read_logits(int first_row, std::span<float> out);
+
+  /// Waits for the last step.
+  void synchronize();
+
+  /// While one is set, steps are not replayed, and wait for the device after every layer.
+  void observe(Observer observer) { pass_.observe(std::move(observer)); }
+
+  /// For making a Sequence, and for asking how much room is left.
+  [[nodiscard]] CachePool& pool() { return pool_; }
+  [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
+  [[nodiscard]] const StepLimits& limits() const { return plan_.limits(); }
+  [[nodiscard]] int vocabulary() const { return model_.vocabulary; }
+  [[nodiscard]] std::span<const std::byte> weight_memory() const { return device_.weights; }
+
+ private:
+  /// The plan's parts within the one allocation.
+  struct DeviceParts {
+    DeviceParts(const MemoryPlan& plan, Backend& backend);
+
+    Buffer memory;
+    std::span<std::byte> weights, activations, inputs, scratch, tables, frames;
+  };
+  struct RecordedStep {
+    StepSize size;
+    std::unique_ptr<Recording> recording;
+  };
+
+  void check(const Batch& batch) const;
+  void record_replies();
+  void run_prompt(const Batch& batch);
+  void run_reply(const Batch& batch);
+  void queue_inputs(const WrittenStep& written);
+  void queue_reply(StepSize size);
+  [[nodiscard]] StepView view(RowClass row_class, StepSize size, const StepInputs& inputs) const;
+
+  const Model& model_;
+  MemoryPlan plan_;
+  Backend& backend_;
+  int candidates_;
+  DeviceParts device_;
+  CachePool pool_;
+  TextPass pass_;
+  StepWriter writer_;
+  std::array<Buffer, 2> prompt_blocks_;  // pinned: the host fills one while the device may read the other
+  Buffer reply_block_;
+  Buffer drawn_;                        // pinned Token [reply_rows]
+  Buffer logits_;                       // pinned, and only there once logits were read
+  std::vector<RecordedStep> recorded_;  // smallest first
+  StepView last_step_;                  // without its padding; no rows if it has no logits
+};
+
+}  // namespace bellows

@@ -1,0 +1,95 @@
+#include "forward/step_writer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "arch/engram_hash.h"
+
+namespace bellows {
+namespace {
+
+/// Fewer rows than this take less time to write than a worker takes to wake.
+constexpr int kRowsPerTask = 8;
+
+/// In double precision: an fp32 angle is 0.009 radians off at position 262,144.
+void write_rotation(const Rotary& rotary, const Row& row, float* out) {
+  const size_t pairs = rotary.frequencies.size();
+  for (size_t pair = 0; pair < pairs; ++pair) {
+    const double angle = row.rotary[rotary.axes[pair]] * rotary.frequencies[pair];
+    out[pair] = static_cast<float>(std::cos(angle));
+    out[pairs + pair] = static_cast<float>(std::sin(angle));
+  }
+}
+
+void gather_ngrams(const Engram& engram, std::span<const Token> text, float* out) {
+  for (size_t index = 0; index < engram.tables.size(); ++index) {
+    const StoredMatrix& table = engram.tables[index];
+    table.read_floats(engram_row(text, engram.orders[index], table.rows()), {out, out + table.cols()});
+    out += table.cols();
+  }
+}
+
+}  // namespace
+
+WrittenStep StepWriter::write(const Batch& batch, StepSize size, std::span<std::byte> block) {
+  Arena arena(block);
+  const StepInputs inputs(model_, size.rows, size.sequences, arena);
+  std::fill_n(inputs.spans, size.sequences, SequenceSpan{.first_row = static_cast<int>(batch.rows.size())});
+  std::fill_n(inputs.row_sequence, size.rows, -1);
+  write_spans(batch, inputs);
+
+  const auto rows = static_cast<int>(batch.rows.size());
+  workers_.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task, int /*worker*/) {
+    const int first = static_cast<int>(task) * kRowsPerTask;
+    for (int row = first; row < std::min(rows, first + kRowsPerTask); ++row) write_row(batch, row, inputs);
+  });
+
+  std::copy(batch.edits.begin(), batch.edits.end(), arena.take<LogitEdit>(batch.edits.size()));
+  const size_t page_edit_offset = arena.used();
+  std::copy(page_edits_.begin(), page_edits_.end(), arena.take<PageTableEdit>(page_edits_.size()));
+  return {block.first(arena.used()), inputs.spans, page_edit_offset, static_cast<int>(page_edits_.size())};
+}
+
+void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) {
+  page_edits_.clear();
+  int row = 0;
+  for (int index = 0; const auto& [sequence, rows] : batch.members) {
+    sequence->pages_.grow(sequence->position_, rows, page_edits_);
+    inputs.spans[index] = {.first_row = row,
+                           .rows = rows,
+                           .position = sequence->position_,
+                           .pending = std::exchange(sequence->pending_, 0),
+                           .table = sequence->pages_.first_entry()};
+    sequence->uncommitted_ = rows;
+    sequence->last_class_ = batch.row_class;
+    sequence->tokens_.resize(sequence->position_);
+    for (const int end = row + rows; row < end; ++row) {
+      sequence->tokens_.push_back(batch.rows[row].token);
+      inputs.row_sequence[row] = index;
+    }
+    ++index;
+  }
+}
+
+void StepWriter::write_row(const Batch& batch, int index, const StepInputs& inputs) const {
+  const Row& row = batch.rows[index];
+  inputs.sampling[index] = row.sampling;
+  write_rotation(model_.rotary, row, inputs.rotation.row(index));
+
+  const std::span<float> embedding(inputs.embeddings.row(index), inputs.embeddings.width);
+  if (row.embedding.empty()) {
+    model_.embedding.read_floats(row.token, embedding);
+  } else {
+    std::copy(row.embedding.begin(), row.embedding.end(), embedding.begin());
+  }
+
+  const Sequence& sequence = *batch.members[inputs.row_sequence[index]].sequence;
+  const auto text = std::span(sequence.tokens_).first(row.index + 1);
+  auto ngrams = inputs.ngrams.begin();
+  for (const Layer& layer : model_.layers) {
+    if (layer.engram) gather_ngrams(*layer.engram, text, (ngrams++)->row(index));
+  }
+}
+
+}  // namespace bellows

@@ -1,0 +1,129 @@
+#include "forward/text_pass.h"
+
+namespace bellows {
+namespace {
+
+/// The start of a buffer that was sized for the widest layer.
+template <typename Rows>
+Rows narrowed(Rows rows, int width) {
+  return {width > 0 ? rows.data : nullptr, width};
+}
+
+}  // namespace
+
+void TextPass::run(const StepView& step, const StepInputs& inputs, Reach reach) {
+  const Activations& x = buffers_;
+  const float eps = model_.residual.norm_eps;
+  auto ngrams = inputs.ngrams.begin();
+
+  for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
+    const LayerWeights& weights = weights_.layers[layer];
+    const bool stops_at_cache = reach == Reach::Caches && layer + 1 == model_.layers.size();
+    backend_.cross_boundary(step, boundary_before(layer, inputs));
+
+    if (std::holds_alternative<DeltaWeights>(weights.mixer)) {
+      const DeltaRuleOp op = delta_rule_op(layer);
+      backend_.project(step, *weights.mixer_in, x.normed, op.projected);
+      backend_.delta_rule(step, op);
+      if (stops_at_cache) return;
+      backend_.project(step, *weights.mixer_out, op.out, x.mixer_out);
+    } else {
+      const AttentionOp op = attention_op(layer, inputs);
+      backend_.project(step, *weights.mixer_in, x.normed, op.projected);
+      backend_.store_keys(step, op);
+      if (stops_at_cache) return;
+      if (op.shape.sparse()) backend_.select_blocks(step, op);
+      backend_.attend(step, op);
+      backend_.project(step, *weights.mixer_out, op.out, x.mixer_out);
+    }
+
+    const Operand hidden = narrowed(x.hidden, model_.layers[layer].feed_forward.gate.rows());
+    backend_.norm(step, {x.input, x.mixer_out, weights.feed_forward_norm, eps, x.normed});
+    backend_.project_gated(step, *weights.gate_up, x.normed, hidden);
+    backend_.project(step, *weights.down, hidden, x.feed_forward_out);
+
+    if (weights.engram) {
+      const FloatRows gathered = *ngrams++;
+      const Operand normed = narrowed(x.engram_normed, gathered.width);
+      backend_.norm(step, {.input = gathered, .gain = weights.engram->norm, .eps = eps, .out = normed});
+      backend_.project(step, *weights.engram->value, normed, x.engram_value);
+    }
+    if (observer_) report(step, layer);
+  }
+  backend_.cross_boundary(step, boundary_before(model_.layers.size(), inputs));
+}
+
+void TextPass::apply_head(const StepView& step, int first_row) {
+  const ptrdiff_t row_bytes = ptrdiff_t{buffers_.normed.width} * backend_.operand_element_bytes();
+  const Operand rows{static_cast<std::byte*>(buffers_.normed.data) + first_row * row_bytes,
+                     buffers_.normed.width};
+  backend_.project(step, *weights_.head, rows, buffers_.logits);
+}
+
+BoundaryOp TextPass::boundary_before(size_t layer, const StepInputs& inputs) const {
+  BoundaryOp op{.shape = model_.residual,
+                .streams = buffers_.streams,
+                .coefficients = buffers_.coefficients,
+                .input = buffers_.input,
+                .gain = weights_.final_norm,
+                .out = buffers_.normed};
+  if (layer == 0) {
+    op.embeddings = inputs.embeddings;
+  } else {
+    op.mixer_out = buffers_.mixer_out;
+    op.feed_forward_out = buffers_.feed_forward_out;
+    if (const auto& engram = weights_.layers[layer - 1].engram) {
+      op.engram = {.value = buffers_.engram_value, .weight = engram->gate, .bias = engram->gate_bias};
+    }
+  }
+  if (layer < weights_.layers.size()) {
+    op.next = weights_.layers[layer].hyper;
+    op.gain = weights_.layers[layer].mixer_norm;
+  }
+  return op;
+}
+
+DeltaRuleOp TextPass::delta_rule_op(size_t layer) const {
+  const DeltaShape& shape = std::get<DeltaRule>(model_.layers[layer].mixer).shape;
+  return {.shape = shape,
+          .weights = std::get<DeltaWeights>(weights_.layers[layer].mixer),
+          .cache = std::get<DeltaCache>(caches_.layers[layer]),
+          .projected = narrowed(buffers_.projected, shape.projected_width()),
+          .out = narrowed(buffers_.mixed, shape.output_width())};
+}
+
+AttentionOp TextPass::attention_op(size_t layer, const StepInputs& inputs) const {
+  const AttentionShape& shape = std::get<Attention>(model_.layers[layer].mixer).shape;
+  return {.shape = shape,
+          .weights = std::get<AttentionWeights>(weights_.layers[layer].mixer),
+          .cache = std::get<AttentionCache>(caches_.layers[layer]),
+          .projected = narrowed(buffers_.projected, shape.projected_width()),
+          .rotation = inputs.rotation,
+          .queries = narrowed(buffers_.queries, shape.output_width()),
+          .index_queries = narrowed(buffers_.index_queries, shape.index_dim),
+          .selected = shape.sparse() ? buffers_.selected : nullptr,
+          .out = narrowed(buffers_.mixed, shape.output_width())};
+}
+
+void TextPass::report(const StepView& step, size_t layer) {
+  const auto show = [&](std::string_view name, const auto* device, int width, int stride) {
+    const size_t bytes = sizeof(*device) * step.rows * stride;
+    const Buffer host = backend_.allocate_pinned(bytes);
+    backend_.download({host.get(), bytes}, device);
+    backend_.synchronize();
+    observer_({static_cast<int>(layer), name, step.rows, width, stride, host.get()});
+  };
+  const auto show_floats = [&](std::string_view name, FloatRows rows) {
+    show(name, rows.data, rows.width, rows.stride());
+  };
+
+  show_floats("input", buffers_.input);
+  const auto* attention = std::get_if<Attention>(&model_.layers[layer].mixer);
+  if (attention != nullptr && attention->shape.sparse()) {
+    show("selected", buffers_.selected, attention->shape.top_blocks, attention->shape.top_blocks);
+  }
+  show_floats("mixer_out", buffers_.mixer_out);
+  show_floats("mlp_out", buffers_.feed_forward_out);
+}
+
+}  // namespace bellows

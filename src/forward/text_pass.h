@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+#include <utility>
+
+#include "forward/observer.h"
+#include "forward/weights.h"
+#include "memory/cache_layout.h"
+#include "memory/step_buffers.h"
+
+namespace bellows {
+
+/// The forward pass of every text model, as ops queued on a backend.
+class TextPass {
+ public:
+  enum class Reach : uint8_t {
+    Caches,     // as far as the last write to a cache
+    FinalNorm,  // all the way to the head's input, which it leaves in Activations::normed
+  };
+
+  TextPass(const Model& model, const CacheLayout& caches, Weights weights, Activations activations,
+           Backend& backend)
+      : model_(model),
+        caches_(caches),
+        weights_(std::move(weights)),
+        buffers_(activations),
+        backend_(backend) {}
+
+  void run(const StepView& step, const StepInputs& inputs, Reach reach);
+
+  /// Fills Activations::logits from step.rows of the last run's rows, from `first_row` on.
+  void apply_head(const StepView& step, int first_row);
+
+  void observe(Observer observer) { observer_ = std::move(observer); }
+  [[nodiscard]] bool observed() const { return observer_ != nullptr; }
+  [[nodiscard]] const Activations& activations() const { return buffers_; }
+
+ private:
+  [[nodiscard]] BoundaryOp boundary_before(size_t layer, const StepInputs& inputs) const;
+  [[nodiscard]] DeltaRuleOp delta_rule_op(size_t layer) const;
+  [[nodiscard]] AttentionOp attention_op(size_t layer, const StepInputs& inputs) const;
+  void report(const StepView& step, size_t layer);
+
+  const Model& model_;
+  const CacheLayout& caches_;
+  Weights weights_;
+  Activations buffers_;
+  Backend& backend_;
+  Observer observer_;
+};
+
+}  // namespace bellows

@@ -1,1 +1,1 @@
-bellows_room(engine SOURCES request.h ROOMS forward)
+bellows_room(engine SOURCES engine.cpp sampler.cpp scheduler.cpp token_mask.cpp ROOMS forward)

@@ -1,0 +1,58 @@
+#include "engine/engine.h"
+
+#include "base/log.h"
+
+namespace bellows {
+
+Engine::Engine(DeviceModel& model, TokenMask mask)
+    : model_(model),
+      scheduler_(model, std::move(mask)),
+      thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+
+Ticket Engine::submit(GenerationRequest request, TokenSink sink) {
+  check_request(request, model_);
+  auto cancelled = std::make_shared<std::atomic<bool>>(false);
+  {
+    const std::scoped_lock lock(mutex_);
+    require(healthy_, "the device is lost: restart the program");
+    queue_.push_back({std::move(request), std::move(sink), cancelled});
+  }
+  queued_.notify_one();
+  return Ticket(std::move(cancelled));
+}
+
+void Engine::serve(const std::stop_token& stop) {
+  std::string why_it_ended = "the engine is shutting down";
+  try {
+    while (!stop.stop_requested()) {
+      take_queue(stop);
+      scheduler_.step();
+    }
+  } catch (const std::exception& error) {
+    log_error("The engine has stopped: {}", error.what());
+    why_it_ended = error.what();
+  }
+
+  std::vector<Submission> never_started;
+  {
+    const std::scoped_lock lock(mutex_);
+    healthy_ = false;
+    never_started.swap(queue_);
+  }
+  scheduler_.fail_all(why_it_ended);
+  for (const Submission& submission : never_started) {
+    if (!*submission.cancelled) submission.sink({.finish = FinishReason::Failed, .error = why_it_ended});
+  }
+}
+
+void Engine::take_queue(const std::stop_token& stop) {
+  std::vector<Submission> arrived;
+  {
+    std::unique_lock lock(mutex_);
+    if (scheduler_.idle()) queued_.wait(lock, stop, [&] { return !queue_.empty(); });
+    arrived.swap(queue_);
+  }
+  for (Submission& submission : arrived) scheduler_.add(std::move(submission));
+}
+
+}  // namespace bellows

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "engine/scheduler.h"
+#include "engine/token_source.h"
+
+namespace bellows {
+
+/// A scheduler on a thread of its own, behind a queue. Nothing else may use the model while this lives.
+/// Destroying it fails the requests that have not ended.
+class Engine final : public TokenSource {
+ public:
+  Engine(DeviceModel& model, TokenMask mask);
+
+  [[nodiscard]] Ticket submit(GenerationRequest request, TokenSink sink) override;
+  [[nodiscard]] int context() const override { return model_.limits().context; }
+  [[nodiscard]] int vocabulary() const override { return model_.vocabulary(); }
+  [[nodiscard]] bool healthy() const override { return healthy_; }
+
+ private:
+  void serve(const std::stop_token& stop);
+  /// Hands the queue to the scheduler, first waiting for a request if there is nothing to do.
+  void take_queue(const std::stop_token& stop);
+
+  const DeviceModel& model_;
+  Scheduler scheduler_;
+  std::mutex mutex_;
+  std::condition_variable_any queued_;
+  std::vector<Submission> queue_;
+  std::atomic<bool> healthy_ = true;
+  std::jthread thread_;
+};
+
+}  // namespace bellows

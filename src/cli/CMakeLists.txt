@@ -1,1 +1,27 @@
-bellows_room(cli SOURCES ../base/numeric.h ROOMS server backend_cpu backend_cuda)
+find_path(EDIT_INCLUDE_DIR histedit.h REQUIRED)
+find_library(EDIT_LIBRARY edit REQUIRED)
+
+bellows_room(cli
+  SOURCES
+    bench.cpp
+    chat.cpp
+    chat_model.cpp
+    chat_terminal.cpp
+    command_line.cpp
+    interrupt.cpp
+    logits.cpp
+    hub_environment.cpp
+    model_source.cpp
+    progress_bar.cpp
+    runtime.cpp
+    serve.cpp
+  ROOMS server backend_cpu backend_cuda
+  PRIVATE CLI11::CLI11 ${EDIT_LIBRARY})
+target_include_directories(bellows_cli SYSTEM PRIVATE ${EDIT_INCLUDE_DIR})
+
+# The parser runs once, and takes several times as long to compile with optimisation.
+set_source_files_properties(command_line.cpp PROPERTIES
+  COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS "BELLOWS_VERSION=\"${PROJECT_VERSION}\"")
+
+add_executable(bellows main.cpp)
+target_link_libraries(bellows PRIVATE bellows_cli)

@@ -1,0 +1,181 @@
+#include "cli/bench.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "arch/read_model.h"
+#include "base/json.h"
+#include "base/units.h"
+#include "cli/model_source.h"
+#include "cli/progress_bar.h"
+#include "cli/runtime.h"
+#include "memory/traffic.h"
+
+namespace bellows {
+namespace {
+
+constexpr int kUntimedSteps = 4;  // after the first token
+constexpr double kGB = 1e9;
+
+/// The most resident memory, mapped files apart, since it was made. The kernel's own peak counts them.
+class HostMemoryWatch {
+ public:
+  [[nodiscard]] size_t peak_bytes() const { return std::max(peak_.load(), anonymous_bytes()); }
+
+ private:
+  static size_t anonymous_bytes() {
+    std::ifstream status("/proc/self/status");
+    std::string word;
+    while (status >> word && word != "RssAnon:") continue;
+    size_t kibibytes = 0;
+    status >> kibibytes;
+    return kibibytes * 1024;
+  }
+
+  std::atomic<size_t> peak_ = 0;
+  std::jthread sampler_{[this](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+      peak_ = peak_bytes();
+    }
+  }};
+};
+
+struct Timing {
+  double prefill_seconds = 0;  // until every sequence has its first token
+  double step_seconds = 0;
+};
+
+struct Result {
+  int depth = 0;
+  int batch = 0;
+  Timing timing;
+  size_t bytes_per_step = 0;
+  double read_bytes_per_second = 0;
+  size_t peak_gpu_bytes = 0;
+  size_t peak_host_bytes = 0;
+
+  [[nodiscard]] double prefill_rate() const { return 1.0 * depth * batch / timing.prefill_seconds; }
+  [[nodiscard]] double decode_rate() const { return batch / timing.step_seconds; }
+};
+
+int reply_tokens(int timed_steps) { return 1 + kUntimedSteps + timed_steps; }
+
+GenerationRequest random_request(int depth, int max_tokens, int vocabulary, uint64_t seed) {
+  GenerationRequest request{.prompt = std::vector<Token>(depth),
+                            .sampling = {.temperature = 1, .top_k = 20, .top_p = 0.95F, .seed = seed},
+                            .max_tokens = max_tokens};
+  std::mt19937_64 random(seed);
+  for (Token& token : request.prompt) token = static_cast<Token>(random() % vocabulary);
+  return request;
+}
+
+Timing time_requests(Runtime& runtime, int depth, int batch, int steps) {
+  DeviceModel& model = runtime.device_model();
+  int tokens = 0;
+  std::string error;
+  const TokenSink sink = [&](const TokenEvent& event) {
+    tokens += static_cast<int>(event.tokens.size());
+    if (event.finish == FinishReason::Failed) error = event.error;
+  };
+  Scheduler scheduler(model, runtime.mask());
+  for (int index = 0; index < batch; ++index) {
+    const uint64_t seed = static_cast<uint64_t>(depth) * kMaxReplyRows + index;
+    scheduler.add({random_request(depth, reply_tokens(steps), model.vocabulary(), seed), sink});
+  }
+  const auto time_steps = [&](int count) {
+    const Stopwatch stopwatch;
+    tokens = 0;
+    for (int step = 0; step < count; ++step) scheduler.step();
+    require(error.empty(), "{}", error);
+    require(tokens == count * batch, "{} sequences of depth {} do not fit at once: lower --batch or --depth",
+            batch, depth);
+    return stopwatch.seconds();
+  };
+
+  const Stopwatch prefill;
+  while (scheduler.prefill_step()) continue;
+  time_steps(1);
+  const double prefill_seconds = prefill.seconds();
+  time_steps(kUntimedSteps);
+  return {prefill_seconds, time_steps(steps) / steps};
+}
+
+void print_json(const Result& result, const std::string& model, const std::string& device) {
+  const Json object{{"model", model},
+                    {"device", device},
+                    {"depth", result.depth},
+                    {"batch", result.batch},
+                    {"prefill_tok_s", result.prefill_rate()},
+                    {"step_ms", 1e3 * result.timing.step_seconds},
+                    {"decode_tok_s", result.decode_rate()},
+                    {"bytes_per_step", result.bytes_per_step},
+                    {"read_gb_s", result.read_bytes_per_second / kGB},
+                    {"peak_gpu_bytes", result.peak_gpu_bytes},
+                    {"peak_host_bytes", result.peak_host_bytes}};
+  fmt::println("{}", object.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+void print_text(const Result& result) {
+  const double step_rate = static_cast<double>(result.bytes_per_step) / result.timing.step_seconds;
+  fmt::println("depth {}, batch {}", result.depth, result.batch);
+  fmt::println("  prefill  {:.0f} tok/s", result.prefill_rate());
+  fmt::println("  decode   {:.3f} ms a step, {:.1f} tok/s", 1e3 * result.timing.step_seconds,
+               result.decode_rate());
+  fmt::println("  traffic  {} a step at {:.1f} GB/s; plain reads reach {:.1f} GB/s",
+               format_bytes(result.bytes_per_step), step_rate / kGB, result.read_bytes_per_second / kGB);
+  fmt::println("  peak     {} on the GPU, {} on the host", format_bytes(result.peak_gpu_bytes),
+               format_bytes(result.peak_host_bytes));
+}
+
+PlanOptions plan_for(const BenchOptions& options, const Model& model) {
+  PlanOptions plan = plan_options(options.engine);
+  const int deepest = *std::max_element(options.depths.begin(), options.depths.end());
+  const int context = plan.context > 0 ? plan.context : model.max_context;
+  const int reply = reply_tokens(options.steps);
+  require(deepest <= context - reply,
+          "depth {} and a reply of {} tokens exceed the context of {}: lower --depth or --steps", deepest,
+          reply, context);
+  if (plan.context == 0) plan.context = deepest + reply;
+  plan.sequences = options.batch;
+  plan.side_context = deepest + reply;
+  return plan;
+}
+
+}  // namespace
+
+int run_bench(const BenchOptions& options) {
+  const HostMemoryWatch host;
+  Model description = read_model(open_checkpoint(options.engine.model, make_progress_bar()));
+  const PlanOptions steps = plan_for(options, description);
+  const TokenMask mask(description.vocabulary);
+  Runtime runtime(options.engine, steps, std::move(description), mask);
+  Backend& backend = runtime.backend();
+  const MemoryPlan& plan = runtime.device_model().plan();
+
+  time_requests(runtime, std::min(options.depths.front(), kPromptAlignment + 1), 1, 1);  // to warm up
+  for (const int depth : options.depths) {
+    Result result{depth, options.batch, time_requests(runtime, depth, options.batch, options.steps)};
+    result.bytes_per_step = decode_traffic(runtime.model(), plan, depth + options.steps / 2, options.batch);
+    result.read_bytes_per_second = backend.measure_read_bandwidth(runtime.device_model().weight_memory());
+    result.peak_host_bytes = host.peak_bytes();
+    if (chosen_device(options.engine) == DeviceKind::Cuda) {
+      // Nothing is freed after the start, so the present is the peak.
+      const DeviceMemory memory = backend.memory();
+      result.peak_gpu_bytes = memory.total - memory.free;
+      result.peak_host_bytes += plan.pinned_bytes();  // The driver maps it like a file.
+    }
+    options.json ? print_json(result, options.engine.model, backend.name()) : print_text(result);
+    std::fflush(stdout);
+  }
+  return 0;
+}
+
+}  // namespace bellows

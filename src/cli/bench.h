@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "cli/engine_flags.h"
+
+namespace bellows {
+
+struct BenchOptions {
+  EngineFlags engine;
+  std::vector<int> depths{1024};  // prompt tokens of each sequence; one measurement for each
+  int batch = 1;
+  int steps = 64;     // that are timed
+  bool json = false;  // one object on a line for each depth
+};
+
+/// Prefills seeded random tokens, then times the scheduler's steps, sampling included.
+int run_bench(const BenchOptions& options);
+
+}  // namespace bellows

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "arch/model.h"
+#include "base/worker_pool.h"
+#include "cli/engine_flags.h"
+#include "engine/engine.h"
+#include "engine/token_mask.h"
+#include "forward/device_model.h"
+
+namespace bellows {
+
+/// The one that `flags` name, or else a GPU if there is one and they allow it.
+DeviceKind chosen_device(const EngineFlags& flags);
+
+/// The steps that `flags` ask for, on the device that they choose.
+PlanOptions plan_options(const EngineFlags& flags);
+
+/// A model, loaded on the device that the flags choose, with everything that runs it.
+class Runtime {
+ public:
+  /// Plans the memory, logs the plan, and loads the weights behind a progress bar. Throws Error before it
+  /// loads anything if the model cannot fit.
+  Runtime(const EngineFlags& flags, Model model, TokenMask mask);
+  /// For a command that needs other steps than a server's.
+  Runtime(const EngineFlags& flags, const PlanOptions& options, Model model, TokenMask mask);
+
+  /// The first call starts the engine's thread, which has the backend and the model to itself from then.
+  TokenSource& engine();
+
+  [[nodiscard]] Backend& backend() { return *backend_; }
+  [[nodiscard]] DeviceModel& device_model() { return *device_model_; }
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const TokenMask& mask() const { return mask_; }
+
+ private:
+  Model model_;
+  TokenMask mask_;
+  WorkerPool workers_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<DeviceModel> device_model_;
+  std::optional<Engine> engine_;
+};
+
+}  // namespace bellows

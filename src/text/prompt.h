@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "base/numeric.h"
+#include "text/chat_request.h"
+
+namespace bellows {
+
+/// What the model reads, and what its reply can be expected to hold.
+struct Prompt {
+  std::vector<Token> tokens;
+  std::vector<int> turn_starts;  // offsets into `tokens`; the last is where the reply's own turn opens
+  bool is_chat = false;          // otherwise the reply is all content
+  bool starts_in_reasoning = false;
+  std::vector<Tool> tools;  // those on offer; with none, the reply is not searched for calls
+};
+
+}  // namespace bellows

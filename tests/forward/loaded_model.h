@@ -1,0 +1,59 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "forward/device_model.h"
+
+namespace bellows::test {
+
+/// `name` is "exact", "cpu" or "cuda".
+std::unique_ptr<Backend> make_backend(std::string_view name, WorkerPool& workers);
+
+/// A checkpoint on a backend. Reply steps are padded and recorded, except on the exact one.
+class LoadedModel {
+ public:
+  struct Options {
+    PlanOptions plan;
+    int candidates = 0;
+    /// If set, says how many frames the pool has.
+    std::function<int(const CacheLayout&)> frames;
+  };
+
+  LoadedModel(std::string_view backend, const std::filesystem::path& folder, const Options& options);
+
+  DeviceModel& operator*() { return *device_model_; }
+  DeviceModel* operator->() { return device_model_.get(); }
+  [[nodiscard]] const Model& description() const { return model_; }
+
+  /// Runs the batch, and returns each member's logits. Commits nothing.
+  std::vector<std::vector<float>> logits_of(Batch batch);
+
+  /// Runs and commits `tokens` in steps of `step` rows, and returns their logits.
+  std::vector<float> feed(Sequence& sequence, RowClass row_class, std::span<const Token> tokens, int step);
+
+ private:
+  Model model_;
+  WorkerPool workers_{2};
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<DeviceModel> device_model_;
+};
+
+std::vector<Token> random_tokens(int count, int vocabulary, unsigned seed);
+
+/// A test for each backend: INSTANTIATE_TEST_SUITE_P(, Suite, model_backends(), name_of_backend).
+class OnEachBackend : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+};
+
+inline auto model_backends() { return testing::Values("exact", "cpu", "cuda"); }
+inline std::string name_of_backend(const testing::TestParamInfo<std::string>& info) { return info.param; }
+
+}  // namespace bellows::test

@@ -1,0 +1,44 @@
+#pragma once
+
+// The arithmetic around the recurrence, which prompt rows and reply rows have in common.
+
+#include "backend/cuda/device_math.cuh"
+
+namespace bellows::cuda::delta {
+
+__device__ __forceinline__ float dot(float4 a, float4 b, float sum = 0) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+/// `inputs` ends with the current token.
+__device__ __forceinline__ float convolve(float4 taps, float4 inputs) { return silu(dot(taps, inputs)); }
+
+__device__ __forceinline__ float key_scale(float squares) { return rsqrtf(squares + 1e-6F); }
+
+template <int kDim>
+__device__ __forceinline__ float query_scale(float squares) {
+  return rsqrtf((squares + 1e-6F) * kDim);
+}
+
+/// exp(rate softplus(input)), from 0 to 1.
+__device__ __forceinline__ float decay_factor(float input, float rate) {
+  constexpr float kLog2E = 1.44269504F;
+  const float tail = exp2_fast(-fabsf(input) * kLog2E);
+  // The fast logarithm has an absolute error, which would swamp the channels with the longest memory.
+  const float series = tail * fmaf(tail, fmaf(tail, 1.0F / 3, -0.5F), 1.0F);
+  const float softplus = fmaxf(input, 0.0F) + (tail < 1.0F / 64 ? series : __logf(1.0F + tail));
+  return exp2_fast(rate * kLog2E * softplus);
+}
+
+template <int kDim>
+__device__ __forceinline__ float output_scale(float squares, float eps) {
+  return rsqrtf(fmaf(squares, 1.0F / kDim, eps));
+}
+
+/// Four channels of the op's result, in bf16.
+__device__ __forceinline__ uint2 gated_output(float4 output, float scale, float4 norm, float4 gate) {
+  return {pack_bf16(output.x * scale * norm.x * silu(gate.x), output.y * scale * norm.y * silu(gate.y)),
+          pack_bf16(output.z * scale * norm.z * silu(gate.z), output.w * scale * norm.w * silu(gate.w))};
+}
+
+}  // namespace bellows::cuda::delta

@@ -1,0 +1,294 @@
+#pragma once
+
+// One block answers questions about a row's ranking without sorting the row. A histogram of counts and
+// weights narrows a range of keys until its tokens fit in shared memory, and only those are sorted. All sums
+// are of integers, so the order of the atomic additions does not matter.
+
+#include <cfloat>
+
+#include "backend/cuda/sampling/rank_key.cuh"
+
+namespace bellows::cuda::sampling {
+
+inline constexpr int kRankingThreads = 512;
+inline constexpr uint64_t kFullWeight = uint64_t{1} << 32;
+
+struct Tally {
+  uint64_t weight;
+  uint32_t count;
+
+  __device__ Tally operator+(const Tally& other) const {
+    return {weight + other.weight, count + other.count};
+  }
+};
+
+/// A point in the ranking: the first token at which the running count or the running weight is this high.
+struct Goal {
+  uint64_t weight = UINT64_MAX;
+  uint32_t count = UINT32_MAX;
+
+  [[nodiscard]] __device__ bool met_by(const Tally& tally) const {
+    return tally.weight >= weight || tally.count >= count;
+  }
+};
+
+struct Prefix {
+  Token last_token = 0;
+  uint64_t weight = 0;
+};
+
+struct RowLogits {
+  const float* logits = nullptr;
+  int candidates = 0;
+  const Key* leaders = nullptr;
+  float temperature = 0;
+};
+
+/// Every thread of the block makes the same calls and gets the same answers.
+class Ranking {
+  static constexpr int kWarps = kRankingThreads / kWarp;
+  static constexpr int kBinBits = 12;
+  static constexpr int kBins = 1 << kBinBits;
+  static constexpr uint32_t kSortable = 4096;
+
+  /// Where a goal was met among a row of cells; `index` is their number if it was not.
+  struct Spot {
+    int index;
+    Tally before;
+    Tally through;
+  };
+
+  /// Shared memory has fast atomic additions only for 32 bits.
+  struct Bin {
+    uint32_t count;
+    uint32_t weight_low;
+    uint32_t weight_high;
+  };
+
+ public:
+  struct Memory {
+    Key sorted[kSortable];
+    Bin bins[kBins];
+    uint16_t groups[kMaxGroups];
+    Tally warp_tallies[kWarps];
+    Spot spot;
+    uint32_t group_count;
+    uint32_t key_count;
+  };
+
+  /// `first` is the row's least key, and no question concerns a key past `last`, which may be kNoKey.
+  __device__ Ranking(Memory& memory, const RowLogits& row, Key first, Key last)
+      : memory_(memory), row_(row), top_logit_(logit_of(first)) {
+    constexpr float kWeightlessDepth = 23;  // 2^32 exp(-23) rounds to 0
+    whole_ = {first, earlier(last, key_at_depth(kWeightlessDepth))};
+    expected_count_ = last == kNoKey ? UINT32_MAX : 0;
+  }
+
+  /// The shortest prefix that meets the goal. If none does, only the weight of all tokens.
+  __device__ __forceinline__ Prefix find(const Goal& goal) {
+    Range range = whole_;
+    Tally before = {};
+    uint32_t count = expected_count_;
+    while (true) {
+      if (count <= kSortable) {
+        if (range == sorted_range_ || sort(range)) break;
+        // Only a hope for the whole range can fail: the counts of its parts are exact.
+        expected_count_ = UINT32_MAX;
+      }
+      if (range != binned_range_) fill_bins(range);
+      const Spot spot = locate(kBins, before, goal, [&](int i) {
+        const Bin& bin = memory_.bins[i];
+        return Tally{uint64_t{bin.weight_high} << 32 | bin.weight_low, bin.count};
+      });
+      if (spot.index == kBins) return {.weight = spot.through.weight};
+      range = range.bin(spot.index);
+      before = spot.before;
+      count = spot.through.count - spot.before.count;
+    }
+    const Spot spot = locate(sorted_count_, before, goal,
+                             [&](int i) { return Tally{weight(logit_of(memory_.sorted[i])), 1}; });
+    return {token_of(memory_.sorted[min(spot.index, sorted_count_ - 1)]), spot.through.weight};
+  }
+
+  /// The weight of the tokens that each weigh at least `share` of the first.
+  __device__ __forceinline__ uint64_t weight_of_heavy(float share) {
+    const auto least = static_cast<uint64_t>(ceilf(share * kFullWeight));
+    const float depth = 1 - __logf(share);  // with room for rounding
+    Tally own = {};
+    visit({whole_.first, earlier(whole_.last, key_at_depth(depth))}, [&](Key /*key*/, float logit) {
+      const uint64_t token_weight = weight(logit);
+      if (token_weight >= least) own.weight += token_weight;
+    });
+    return locate(kRankingThreads, {}, {}, [&](int /*thread*/) { return own; }).through.weight;
+  }
+
+ private:
+  /// Both ends belong to it.
+  struct Range {
+    Key first = kNoKey;
+    Key last = 0;
+
+    [[nodiscard]] __device__ int bin_shift() const {
+      return max(64 - kBinBits - __clzll(static_cast<long long>(last - first)), 0);
+    }
+    [[nodiscard]] __device__ Range bin(int index) const {
+      const Key keys = Key{1} << bin_shift();
+      return {first + index * keys, earlier(last, first + (index + 1) * keys - 1)};
+    }
+    __device__ bool operator==(const Range& other) const {
+      return first == other.first && last == other.last;
+    }
+  };
+
+  /// Every later key has a logit at least `depth` temperatures below the first.
+  [[nodiscard]] __device__ Key key_at_depth(float depth) const {
+    return make_key(fmaxf(top_logit_ - depth * row_.temperature, -FLT_MAX), kLastToken);
+  }
+
+  [[nodiscard]] __device__ uint64_t weight(float logit) const {
+    if (logit == top_logit_) return kFullWeight;
+    return __float2ull_rn(exp2_fast((logit - top_logit_) * exponent_scale_) * kFullWeight);
+  }
+
+  /// Lists the groups that may hold a key up to `last`, and returns their number.
+  __device__ __forceinline__ int list_groups(Key last) {
+    if (thread_ == 0) memory_.group_count = 0;
+    __syncthreads();
+    for (int group = thread_; group * kGroupTokens < row_.candidates; group += kRankingThreads) {
+      if (row_.leaders[group] > last) continue;
+      memory_.groups[atomicAdd(&memory_.group_count, 1U)] = static_cast<uint16_t>(group);
+    }
+    __syncthreads();
+    return static_cast<int>(memory_.group_count);
+  }
+
+  /// Calls work(key, logit), in some thread, for each token in the range. Starts and ends with a barrier.
+  template <typename Work>
+  __device__ __forceinline__ void visit(const Range& range, const Work& work) {
+    constexpr int kLoads = 4;  // in flight
+    const int groups = list_groups(range.last);
+    const float highest = logit_of(range.first);
+    const float lowest = logit_of(range.last);
+    for (int slot = thread_ / kWarp; slot < groups; slot += kLoads * kWarps) {
+      Token firsts[kLoads];
+      float4 quads[kLoads] = {};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int own = slot + i * kWarps;
+        firsts[i] = own < groups ? memory_.groups[own] * kGroupTokens + thread_ % kWarp * 4 : row_.candidates;
+        if (firsts[i] < row_.candidates) quads[i] = load<float4>(row_.logits + firsts[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kLoads; ++i) {
+        const float4& quad = quads[i / 4];
+        const float logit = i % 4 == 0 ? quad.x : i % 4 == 1 ? quad.y : i % 4 == 2 ? quad.z : quad.w;
+        // The comparisons of floats are cheap, and turn away most tokens.
+        if (logit > highest || logit < lowest) continue;
+        const Token token = firsts[i / 4] + i % 4;
+        const Key key = make_key(logit, token);
+        if (token < row_.candidates && key >= range.first && key <= range.last) work(key, logit);
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void fill_bins(const Range& range) {
+    for (int i = thread_; i < kBins; i += kRankingThreads) memory_.bins[i] = {};
+    const int shift = range.bin_shift();
+    visit(range, [&](Key key, float logit) {
+      Bin& bin = memory_.bins[(key - range.first) >> shift];
+      const uint64_t token_weight = weight(logit);
+      atomicAdd(&bin.count, 1U);
+      const uint64_t sum = token_weight + atomicAdd(&bin.weight_low, static_cast<uint32_t>(token_weight));
+      if (sum >> 32 != 0) atomicAdd(&bin.weight_high, static_cast<uint32_t>(sum >> 32));
+    });
+    binned_range_ = range;
+  }
+
+  /// Returns false if the range has too many tokens.
+  __device__ __forceinline__ bool sort(const Range& range) {
+    if (thread_ == 0) memory_.key_count = 0;
+    visit(range, [&](Key key, float /*logit*/) {
+      const uint32_t slot = atomicAdd(&memory_.key_count, 1U);
+      if (slot < kSortable) memory_.sorted[slot] = key;
+    });
+    if (memory_.key_count > kSortable) return false;
+    sorted_range_ = range;
+    sorted_count_ = static_cast<int>(memory_.key_count);
+
+    // A bitonic network whose comparisons all point the same way, so that it needs no padding.
+    for (int run = 1; run < sorted_count_; run *= 2) {
+      order_pairs(run, 2 * run - 1);
+      for (int distance = run / 2; distance > 0; distance /= 2) order_pairs(distance, distance);
+    }
+    return true;
+  }
+
+  /// Orders each key whose index lacks `bit` with the key at index ^ mask.
+  __device__ __forceinline__ void order_pairs(int bit, int mask) {
+    for (int pair = thread_;; pair += kRankingThreads) {
+      const int low = pair + (pair & -bit);
+      if (low >= sorted_count_) break;
+      const int high = low ^ mask;
+      if (high >= sorted_count_) continue;
+      const Key a = memory_.sorted[low];
+      const Key b = memory_.sorted[high];
+      if (a < b) continue;
+      memory_.sorted[low] = b;
+      memory_.sorted[high] = a;
+    }
+    __syncthreads();
+  }
+
+  /// `start` plus the tallies of all earlier threads.
+  __device__ __forceinline__ Tally sum_before(const Tally& own, Tally start) {
+    const int lane = thread_ % kWarp;
+    Tally through = own;
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const Tally more = {__shfl_up_sync(kAllLanes, through.weight, distance),
+                          __shfl_up_sync(kAllLanes, through.count, distance)};
+      if (lane >= distance) through = through + more;
+    }
+    if (lane == kWarp - 1) memory_.warp_tallies[thread_ / kWarp] = through;
+    __syncthreads();
+    for (int warp = 0; warp < thread_ / kWarp; ++warp) start = start + memory_.warp_tallies[warp];
+    return start + Tally{through.weight - own.weight, through.count - own.count};
+  }
+
+  /// Adds the cells to `start`, which must not meet the goal, until the sum does.
+  template <typename Cell>
+  __device__ __forceinline__ Spot locate(int cells, const Tally& start, const Goal& goal, const Cell& cell) {
+    const int share = ceil_div(cells, kRankingThreads);
+    const int end = min((thread_ + 1) * share, cells);
+    Tally own = {};
+    for (int i = thread_ * share; i < end; ++i) own = own + cell(i);
+
+    Tally before = sum_before(own, start);
+    const Tally through = before + own;
+    if (!goal.met_by(through)) {
+      if (thread_ == kRankingThreads - 1) memory_.spot = {cells, through, through};
+    } else if (!goal.met_by(before)) {
+      int i = thread_ * share;
+      for (; !goal.met_by(before + cell(i)); ++i) before = before + cell(i);
+      memory_.spot = {i, before, before + cell(i)};
+    }
+    __syncthreads();
+    return memory_.spot;
+  }
+
+  Memory& memory_;
+  const RowLogits row_;
+  const float top_logit_;
+  const float exponent_scale_ = 1.44269504F / row_.temperature;
+  const int thread_ = static_cast<int>(threadIdx.x);
+  Range whole_;
+  uint32_t expected_count_;  // in whole_
+
+  // What shared memory holds.
+  Range binned_range_;
+  Range sorted_range_;
+  int sorted_count_ = 0;
+};
+
+}  // namespace bellows::cuda::sampling

@@ -8,13 +8,16 @@ bellows_room(cli
     chat_model.cpp
     chat_terminal.cpp
     command_line.cpp
+    hub_environment.cpp
+    inspect.cpp
     interrupt.cpp
     logits.cpp
-    hub_environment.cpp
     model_source.cpp
     progress_bar.cpp
+    pull.cpp
     runtime.cpp
     serve.cpp
+    synth.cpp
   ROOMS server backend_cpu backend_cuda
   PRIVATE CLI11::CLI11 ${EDIT_LIBRARY})
 target_include_directories(bellows_cli SYSTEM PRIVATE ${EDIT_INCLUDE_DIR})

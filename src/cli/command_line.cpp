@@ -8,8 +8,11 @@
 #include "base/log.h"
 #include "cli/bench.h"
 #include "cli/chat.h"
+#include "cli/inspect.h"
 #include "cli/logits.h"
+#include "cli/pull.h"
 #include "cli/serve.h"
+#include "cli/synth.h"
 
 namespace bellows {
 namespace {
@@ -133,6 +136,28 @@ void add_bench(CLI::App& app, Command& chosen) {
   flags.add_flag("--json", options.json, "Print a line of JSON for each depth");
 }
 
+void add_inspect(CLI::App& app, Command& chosen) {
+  auto [flags, options] =
+      add_command(app, chosen, "inspect", "Show a checkpoint's contents and faults", run_inspect);
+  add_model(flags, options.model);
+  CLI::Option* verify = flags.add_flag("--verify", options.verify, "Also read and check every weight");
+  flags.add_flag("--tensors", options.tensors, "List the tensors instead")->excludes(verify);
+}
+
+void add_pull(CLI::App& app, Command& chosen) {
+  auto [flags, options] = add_command(app, chosen, "pull", "Download a model and print its folder", run_pull);
+  flags.add_option("MODEL,--model", options.model, "A Hugging Face id: org/name[@revision]")
+      ->type_name("")
+      ->required();
+}
+
+void add_synth(CLI::App& app, Command& chosen) {
+  auto [flags, options] =
+      add_command(app, chosen, "synth", "Write a checkpoint of random weights", run_synth);
+  flags.add_option("NAME", options.name, "volundr-32b-{mixed,int4,bf16}")->type_name("")->required();
+  flags.add_option("DIR", options.folder, "A new or empty folder")->type_name("")->required();
+}
+
 }  // namespace
 
 Command parse_command_line(int argc, const char* const* argv) {
@@ -149,6 +174,9 @@ Command parse_command_line(int argc, const char* const* argv) {
   add_chat(app, chosen);
   add_bench(app, chosen);
   add_logits(app, chosen);
+  add_inspect(app, chosen);
+  add_pull(app, chosen);
+  add_synth(app, chosen);
 
   try {
     app.parse(argc, argv);

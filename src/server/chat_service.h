@@ -8,9 +8,6 @@
 
 namespace bellows {
 
-/// Ends a reply that would never end by itself.
-inline constexpr int kDefaultMaxTokens = 32'768;
-
 /// Everything about a reply but its prompt, whichever API asked for it.
 struct ReplyOptions {
   SamplingOptions sampling;
@@ -25,7 +22,7 @@ struct ReplyOptions {
 class ChatService {
  public:
   /// A `default_max_tokens` of 0 means up to the context's end.
-  ChatService(const TextModel& text, TokenSource& source, int default_max_tokens = kDefaultMaxTokens)
+  ChatService(const TextModel& text, TokenSource& source, int default_max_tokens)
       : text_(text), source_(source), default_max_tokens_(default_max_tokens) {}
 
   [[nodiscard]] const TextModel& text() const { return text_; }

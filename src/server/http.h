@@ -55,7 +55,7 @@ using HttpRefusal = std::function<HttpResponse(int status, std::string_view mess
 
 struct HttpOptions {
   std::string host = "127.0.0.1";
-  uint16_t port = 30000;  // 0 takes any free one
+  uint16_t port = 0;  // 0 takes any free one
   size_t max_body_bytes = 64 * kMiB;
   uint32_t max_header_bytes = 64 * 1024;
   size_t max_connections = 1000;

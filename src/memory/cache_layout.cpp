@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kFloatBytes = sizeof(float);
 
-int pages_for(const Stream& stream, int rows) { return ceil_div(rows, 1 << stream.page_shift); }
+int pages_for(const Stream& stream, int rows) {
+  return (rows + (1 << stream.page_shift) - 1) >> stream.page_shift;
+}
 
 /// Lays streams one after another in the page table, with pages as long as fit the layout's frames.
 class StreamPlacer {

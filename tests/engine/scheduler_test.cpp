@@ -1,0 +1,222 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <deque>
+#include <limits>
+
+#include "engine/requests.h"
+
+namespace bellows::test {
+namespace {
+
+class Scheduling : public OnEachBackend {
+ protected:
+  struct Client : Reply {
+    std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);
+  };
+
+  void TearDown() override {
+    if (!scheduler_) return;
+    EXPECT_TRUE(scheduler_->idle());
+    EXPECT_EQ(model().pool().frames.available(), model().pool().frames.size());
+  }
+
+  void start(const LoadedModel::Options& options, const TokenMask& mask = TokenMask(kCandidates)) {
+    scheduler_.reset();
+    loaded_ = load_random_model(GetParam(), options);
+    scheduler_ = std::make_unique<Scheduler>(model(), mask);
+  }
+
+  DeviceModel& model() { return **loaded_; }
+
+  Client& add(const GenerationRequest& request) {
+    check_request(request, model());
+    Client& client = clients_.emplace_back();
+    scheduler_->add({request, [&client](const TokenEvent& event) { client.add(event); }, client.cancelled});
+    return client;
+  }
+
+  void run_steps(int count) {
+    for (int step = 0; step < count; ++step) scheduler_->step();
+  }
+
+  void finish() {
+    for (int step = 0; !scheduler_->idle(); ++step) {
+      ASSERT_LT(step, 2000) << "the scheduler makes no progress";
+      scheduler_->step();
+    }
+  }
+
+  Reply alone(const GenerationRequest& request) {
+    const Client& client = add(request);
+    finish();
+    return {client.tokens, client.finish, client.error};
+  }
+
+  std::unique_ptr<LoadedModel> loaded_;
+  std::deque<Client> clients_;
+  std::unique_ptr<Scheduler> scheduler_;
+};
+
+INSTANTIATE_TEST_SUITE_P(, Scheduling, model_backends(), name_of_backend);
+
+TEST_P(Scheduling, StaggeredRequestsGetTheTokensThatTheyGetAlone) {
+  start({.plan = {.sequences = 3, .prompt_rows = 128}});
+  std::vector<GenerationRequest> requests;
+  for (const int length : {270, 1, 65, 2, 140, 66}) requests.push_back(sampled_request(length, 12, length));
+  requests[2].sampling.temperature = 0;
+  requests[3].sampling.top_k = 20;
+  requests[4].sampling.top_p = 0.9F;
+
+  std::vector<const Client*> together;
+  for (const GenerationRequest& request : requests) {
+    together.push_back(&add(request));
+    run_steps(1);
+  }
+  EXPECT_EQ(scheduler_->running(), 3);
+  finish();
+  for (size_t index = 0; index < requests.size(); ++index) {
+    EXPECT_EQ(together[index]->finish, FinishReason::Length);
+    EXPECT_EQ(together[index]->tokens.size(), 12);
+    EXPECT_EQ(together[index]->tokens, alone(requests[index]).tokens) << "request " << index;
+  }
+}
+
+TEST_P(Scheduling, NeighbouringSeedsGiveUnrelatedReplies) {
+  start({});
+  GenerationRequest request = sampled_request(5, 20, 1);
+  const Reply first = alone(request);
+  request.sampling.seed = 2;
+  const Reply second = alone(request);
+  int same = 0;
+  for (size_t index = 0; index < 20; ++index)
+    same += first.tokens.at(index) == second.tokens.at(index) ? 1 : 0;
+  EXPECT_LE(same, 2);
+}
+
+TEST_P(Scheduling, AFullPoolDelaysTheYoungestButChangesNoToken) {
+  for (const int rows_per_sequence : {1, 8}) {
+    // Three requests can start, and soon each wants another page in every attention layer.
+    start({.plan = {.sequences = 3, .reply_rows_per_sequence = rows_per_sequence},
+           .frames = [](const CacheLayout& caches) { return 3 * caches.peak_frames(64) + 1; }});
+    ASSERT_GE(model().plan().frames, model().plan().caches.peak_frames(kContext));
+    const std::array requests{sampled_request(50, 30, 1), sampled_request(52, 30, 2),
+                              sampled_request(45, 30, 3)};
+    const std::array together{&add(requests[0]), &add(requests[1]), &add(requests[2])};
+
+    run_steps(5);
+    EXPECT_EQ(scheduler_->running(), 3);
+    run_steps(20);
+    EXPECT_EQ(scheduler_->running(), 2);
+    EXPECT_GT(together[2]->tokens.size(), 8);
+    EXPECT_LT(together[2]->tokens.size(), together[0]->tokens.size());
+    finish();
+    for (size_t index = 0; index < requests.size(); ++index) {
+      EXPECT_EQ(together[index]->finish, FinishReason::Length);
+      EXPECT_EQ(together[index]->tokens, alone(requests[index]).tokens) << "request " << index;
+    }
+  }
+}
+
+TEST_P(Scheduling, ARequestWaitsUntilItsWholePromptFits) {
+  start({.plan = {.sequences = 2, .prompt_rows = 64}, .frames = [](const CacheLayout& caches) {
+           return caches.peak_frames(kContext) + caches.peak_frames(64);
+         }});
+  const Client& first = add(sampled_request(kContext - 3, 100, 1));
+  const Client& second = add(sampled_request(200, 1, 2));
+  while (!first.finish) {
+    run_steps(1);
+    ASSERT_LE(scheduler_->running(), 1);
+  }
+  EXPECT_EQ(first.finish, FinishReason::Length);
+  EXPECT_EQ(first.tokens.size(), 3) << "the context's end cuts the reply";
+  finish();
+  EXPECT_EQ(second.finish, FinishReason::Length);
+}
+
+TEST_P(Scheduling, AChatIsAnsweredDuringALongPromptWhichStillAdvances) {
+  start({.plan = {.sequences = 2, .prompt_rows = 128}});
+  const Client& document = add(sampled_request(385, 1, 1));
+  run_steps(1);
+  const Client& chat = add(sampled_request(10, 100, 2));
+  run_steps(2);
+  EXPECT_EQ(chat.tokens.size(), 1);
+  EXPECT_TRUE(document.tokens.empty());
+  run_steps(4);
+  EXPECT_EQ(document.finish, FinishReason::Length);
+  EXPECT_EQ(chat.tokens.size(), 3);
+  *chat.cancelled = true;
+  finish();
+}
+
+TEST_P(Scheduling, ACancelledRequestEndsWithinAStepWhereverItIs) {
+  start({.plan = {.sequences = 2, .prompt_rows = 64}});
+  const Client& replying = add(sampled_request(3, 100, 1));
+  run_steps(2);
+  const Client& prefilling = add(sampled_request(300, 100, 2));
+  const Client& queued = add(sampled_request(3, 100, 3));
+  const Client& survivor = add(sampled_request(1, 4, 4));
+  run_steps(2);
+  ASSERT_EQ(replying.tokens.size(), 2);
+
+  for (const Client* client : {&replying, &prefilling, &queued}) *client->cancelled = true;
+  run_steps(4);
+  EXPECT_TRUE(scheduler_->idle());
+  EXPECT_EQ(replying.tokens.size(), 2);
+  EXPECT_TRUE(prefilling.tokens.empty() && queued.tokens.empty());
+  EXPECT_EQ(survivor.tokens, alone(sampled_request(1, 4, 4)).tokens);
+}
+
+TEST_P(Scheduling, AFailedStepEndsOnlyItsOwnRequests) {
+  start({.plan = {.sequences = 2, .prompt_rows = 64}});
+  const std::array requests{sampled_request(1, 8, 1), sampled_request(140, 8, 2)};
+  // Prompt and reply steps alternate, so the third step is the long request's and the fourth the short one's.
+  for (const auto& [good_steps, victim] : {std::pair{2, 1}, std::pair{3, 0}}) {
+    const std::array clients{&add(requests[0]), &add(requests[1])};
+    run_steps(good_steps);
+    model().observe([](const Intermediate& seen) { require(seen.layer < 2, "a planted fault"); });
+    run_steps(1);
+    model().observe(nullptr);
+    finish();
+
+    EXPECT_EQ(clients[victim]->finish, FinishReason::Failed);
+    EXPECT_EQ(clients[victim]->error, "a planted fault");
+    EXPECT_EQ(clients[1 - victim]->finish, FinishReason::Length);
+    EXPECT_EQ(clients[1 - victim]->tokens, alone(requests[1 - victim]).tokens);
+  }
+}
+
+TEST_P(Scheduling, StopTokensBiasAndTheMaskWorkTogether) {
+  start({}, TokenMask(kCandidates, std::vector<Token>{5}));
+  GenerationRequest request = sampled_request(4, 4, 1);
+  request.sampling.logit_bias = {{500, 900}, {5, 800}, {7, 700}, {8, 600}};
+  request.stop_tokens = {7};
+  request.min_tokens = 3;
+  const Reply reply = alone(request);
+  EXPECT_EQ(reply.tokens, (std::vector<Token>{8, 8, 8, 7}));
+  EXPECT_EQ(reply.finish, FinishReason::Stop) << "even in the last allowed position";
+
+  request.sampling.presence_penalty = 1000;
+  request.max_tokens = std::numeric_limits<int>::max();
+  const std::vector<Token> penalised = alone(request).tokens;
+  EXPECT_EQ(penalised.size(), 4);
+  EXPECT_EQ(std::count(penalised.begin(), penalised.end(), 8), 1);
+}
+
+TEST_P(Scheduling, EveryRequestMayBiasEveryToken) {
+  start({.plan = {.sequences = 4}});
+  for (Token favourite = 0; favourite < 4; ++favourite) {
+    GenerationRequest request = sampled_request(1, 2, 1);
+    for (Token token = 0; token < model().vocabulary(); ++token) {
+      request.sampling.logit_bias.emplace_back(token, token == favourite ? 0 : -100);
+    }
+    add(request);
+  }
+  finish();
+  for (Token favourite = 0; favourite < 4; ++favourite) {
+    EXPECT_EQ(clients_[favourite].tokens, std::vector<Token>(2, favourite));
+  }
+}
+
+}  // namespace
+}  // namespace bellows::test

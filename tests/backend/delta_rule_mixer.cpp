@@ -115,6 +115,16 @@ Values DeltaProblem::outputs_by_formula() const {
   return all;
 }
 
+Values DeltaProblem::ungated(Values outputs) const {
+  Values gates;
+  for (const Values& rows : projected) gates.append(rows.columns(shape.gate_column(), shape.output_width()));
+  for (size_t i = 0; i < outputs.data.size(); ++i) {
+    const double z = gates.data.at(i);
+    if (const double gate = z * sigmoid(z); gate != 0) outputs.data[i] /= static_cast<float>(gate);
+  }
+  return outputs;
+}
+
 Mixer::Mixer(Rig& rig, const DeltaProblem& problem, int prompt_rows, int log_rows)
     : rig_(rig),
       problem_(problem),

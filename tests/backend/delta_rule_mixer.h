@@ -16,6 +16,10 @@ struct DeltaProblem {
   /// The contract's formulas in double precision: every sequence's output rows, one after another.
   [[nodiscard]] Values outputs_by_formula() const;
 
+  /// Divides such rows by their gates, which scale an element's error as they scale the element. Without
+  /// that, a large gate would hide the rest of its row.
+  [[nodiscard]] Values ungated(Values outputs) const;
+
   DeltaShape shape;
   Values conv;
   Values decay_up;

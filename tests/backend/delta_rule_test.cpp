@@ -69,7 +69,7 @@ class DeltaRule : public OpTest {
     Mixer expected(exact(), problem, prompt_rows);
     play(actual);
     play(expected);
-    EXPECT_TRUE(within(actual.outputs(), expected.outputs(), kBf16Chain));
+    EXPECT_TRUE(within(problem.ungated(actual.outputs()), problem.ungated(expected.outputs()), kBf16Chain));
     for (int sequence = 0; sequence < std::ssize(problem.projected); ++sequence) {
       EXPECT_TRUE(within(actual.state(sequence), expected.state(sequence), kBf16Chain)) << sequence;
     }
@@ -77,9 +77,9 @@ class DeltaRule : public OpTest {
 
   void expect_both_classes_like_exact(const DeltaProblem& problem) {
     SCOPED_TRACE(describe(problem.shape));
-    const Values expected = as_prompt(exact(), problem);
-    EXPECT_TRUE(within(as_prompt(fast(), problem), expected, kBf16Chain));
-    EXPECT_TRUE(within(as_replies(fast(), problem), expected, kBf16Result));
+    const Values expected = problem.ungated(as_prompt(exact(), problem));
+    EXPECT_TRUE(within(problem.ungated(as_prompt(fast(), problem)), expected, kBf16Chain));
+    EXPECT_TRUE(within(problem.ungated(as_replies(fast(), problem)), expected, kBf16Result));
   }
 };
 INSTANTIATE_TEST_SUITE_P(, DeltaRule, fast_backends(), backend_name);
@@ -142,8 +142,12 @@ TEST_P(DeltaRule, RepeatedKeysOverwriteEachOther) {
     std::ranges::fill(problem.decay_bias.data, -100);
     Values& rows = problem.projected[0];
     const int dim = problem.shape.head_dim;
+    // Each query asks for that key, so each output is the last value, and all earlier ones must cancel.
+    const int taps = dim * DeltaShape::kConvTaps;
+    std::copy_n(&problem.conv.at(dim, 0), taps, &problem.conv.at(0, 0));
     for (int position = 0; position < rows.rows; ++position) {
-      for (int column = dim; column < 2 * dim; ++column) rows.at(position, column) = rows.at(0, column);
+      for (int column = 0; column < 2 * dim; ++column)
+        rows.at(position, column) = rows.at(0, dim + column % dim);
       for (int head = 0; head < 2; ++head) rows.at(position, problem.shape.beta_column() + head) = beta_input;
     }
     expect_both_classes_like_exact(problem);
@@ -219,7 +223,7 @@ TEST_P(DeltaRule, ARecordingServesAnyBatch) {
 }
 
 TEST_P(DeltaRule, ServesAFullBatch) {
-  expect_like_exact({shape_of(1, 1, 32, 16), std::vector(64, 7)}, 64 * 3, [](Mixer& mixer) {
+  expect_like_exact({shape_of(1, 1, 32, 16), std::vector(64, 6)}, 64 * 3, [](Mixer& mixer) {
     std::vector<Turn> turns;
     for (int sequence = 63; sequence >= 0; --sequence) turns.push_back({sequence, 2});
     mixer.reply(turns);

@@ -48,6 +48,14 @@ __device__ __forceinline__ void mma_bf16(float (&sums)[4], const uint32_t (&a)[4
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+/// The same for fp16.
+__device__ __forceinline__ void mma_f16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 /// Loads four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8, and receives row g,
 /// columns 2t and 2t + 1, of each.
 __device__ __forceinline__ void load_matrices(uint32_t (&out)[4], const void* shared_row) {
@@ -65,7 +73,13 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&out)[4], con
                : "memory");
 }
 
-// Pairs of bf16 in a word; `low` is the one at the lower address.
+// Pairs of 16-bit floats in a word; `low` is the one at the lower address.
+
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t pair;

@@ -24,30 +24,53 @@ struct Shared {
 };
 static_assert(sizeof(Shared<128>) <= kPortableSharedBytes);
 
+/// A warp's 16 x 16 matrix as the sum of kTerms bf16 ones, each the first operand of an mma.
+template <int kTerms>
+struct Rounded {
+  uint32_t terms[kTerms][4];
+};
+
 /// A warp's 16 x 16 fp32 matrix, as the sums of two mma.
 struct Square {
   float halves[2][4] = {};
 
-  __device__ __forceinline__ void round_into(uint32_t (&operand)[4]) const {
+  template <int kTerms>
+  __device__ __forceinline__ Rounded<kTerms> rounded() const {
+    Rounded<kTerms> result;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      operand[i] = pack_bf16(halves[i / 2][i % 2 * 2], halves[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = &halves[i / 2][i % 2 * 2];
+      result.terms[0][i] = pack_bf16(pair[0], pair[1]);
+      if constexpr (kTerms == 2)
+        result.terms[1][i] = pack_bf16(bf16_remainder(pair[0]), bf16_remainder(pair[1]));
+    }
+    return result;
   }
 
   /// Adds `left` times the 16 rows of a TokenTile that `rows` names.
-  __device__ __forceinline__ void add_product(const uint32_t (&left)[4], const void* rows) {
+  template <int kTerms>
+  __device__ __forceinline__ void add_product(const Rounded<kTerms>& left, const void* rows) {
     uint32_t right[4];
     load_matrices_transposed(right, rows);
-    mma_bf16(halves[0], left, right[0], right[1]);
-    mma_bf16(halves[1], left, right[2], right[3]);
+    add_terms(left, right);
   }
 
   /// The same with those rows transposed.
-  __device__ __forceinline__ void add_transposed_product(const uint32_t (&left)[4], const void* rows) {
+  template <int kTerms>
+  __device__ __forceinline__ void add_transposed_product(const Rounded<kTerms>& left, const void* rows) {
     uint32_t right[4];
     load_matrices(right, rows);
-    mma_bf16(halves[0], left, right[0], right[2]);
-    mma_bf16(halves[1], left, right[1], right[3]);
+    add_terms(left, {right[0], right[2], right[1], right[3]});
+  }
+
+ private:
+  template <int kTerms>
+  __device__ __forceinline__ void add_terms(const Rounded<kTerms>& left, const uint32_t (&right)[4]) {
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) {
+      mma_bf16(halves[0], left.terms[term], right[0], right[1]);
+      mma_bf16(halves[1], left.terms[term], right[2], right[3]);
+    }
   }
 };
 
@@ -75,8 +98,7 @@ class StateRows {
     Square output;
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
-      uint32_t state[4];
-      squares_[square].round_into(state);
+      const Rounded<1> state = squares_[square].template rounded<1>();
       known.add_product(state, rows(chunk.keys_in, 16 * square));
       output.add_product(state, rows(chunk.queries, 16 * square));
     }
@@ -86,8 +108,8 @@ class StateRows {
       pair[1] *= decay.y;
     });
 
-    uint32_t u[4];
-    correct(chunk, known).round_into(u);
+    // Where keys repeat, each u all but cancels the ones before, and their rounding errors would remain.
+    const Rounded<2> u = correct(chunk, known).template rounded<2>();
     output.add_product(u, rows(chunk.readout, 0));
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
@@ -105,15 +127,17 @@ class StateRows {
 
   /// U = (values - known) solver
   __device__ __forceinline__ Square correct(const Chunk<kDim>& chunk, const Square& known) const {
-    uint32_t errors[4];
-    load_matrices(errors, rows(chunk.values, first_value_));
+    uint32_t values[4];
+    load_matrices(values, rows(chunk.values, first_value_));
+    Rounded<1> errors;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = &known.halves[i / 2][i % 2 * 2];
-      errors[i] = pack_bf16(low_bf16(errors[i]) - pair[0], high_bf16(errors[i]) - pair[1]);
+      errors.terms[0][i] = pack_bf16(low_bf16(values[i]) - pair[0], high_bf16(values[i]) - pair[1]);
     }
     Square u;
     u.add_product(errors, rows(chunk.solver, 0));
+    u.add_product(errors, rows(chunk.solver_remainder, 0));
     return u;
   }
 

@@ -2,13 +2,15 @@
 
 // The arithmetic around the recurrence, which prompt rows and reply rows have in common.
 
-#include "backend/cuda/device_math.cuh"
+#include "backend/cuda/float4.cuh"
 
 namespace bellows::cuda::delta {
 
-__device__ __forceinline__ float dot(float4 a, float4 b, float sum = 0) {
+__device__ __forceinline__ float add_dot(float sum, float4 a, float4 b) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
+
+__device__ __forceinline__ float bf16_remainder(float x) { return x - low_bf16(pack_bf16(x, 0)); }
 
 /// `inputs` ends with the current token.
 __device__ __forceinline__ float convolve(float4 taps, float4 inputs) { return silu(dot(taps, inputs)); }

@@ -66,6 +66,7 @@ struct Chunk {
   TokenTile<kDim> keys_out;  // decayed to the chunk's end
   TokenTile<kDim> values;
   TokenTile<kChunk> solver;
+  TokenTile<kChunk> solver_remainder;  // what rounding took from it
   TokenTile<kChunk> readout;
   float decay[kDim];  // over the whole chunk
 };

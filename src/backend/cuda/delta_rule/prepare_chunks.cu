@@ -26,19 +26,23 @@ using Tokens = float[kChunk];
 constexpr int early_token(int level, int i) { return i + (i >> level << level); }
 constexpr int late_token(int level, int i) { return early_token(level, i) + (1 << level); }
 
-template <typename Element>
-__device__ __forceinline__ uint4 pack_eight(const Element& element) {
-  return {pack_bf16(element(0), element(1)), pack_bf16(element(2), element(3)),
-          pack_bf16(element(4), element(5)), pack_bf16(element(6), element(7))};
+/// Eight of the tokens in fp16, which has the range for unit vectors and more precision than bf16.
+__device__ __forceinline__ uint4 pack_side(const Tokens& tokens, int level, bool late) {
+  const auto pair = [&](int i) {
+    const int shift = late ? 1 << level : 0;
+    return pack_f16(tokens[early_token(level, i) + shift], tokens[early_token(level, i + 1) + shift]);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
 }
 
 template <int kRows>
 __device__ __forceinline__ void write_row(TokenTile<kRows>& tile, int row, const Tokens& tokens) {
-  store(tile.halves[0][row], pack_eight([&](int i) { return tokens[i]; }));
-  store(tile.halves[1][row], pack_eight([&](int i) { return tokens[kHalf + i]; }));
+  const auto pair = [&](int t) { return pack_bf16(tokens[t], tokens[t + 1]); };
+  store(tile.halves[0][row], uint4{pair(0), pair(2), pair(4), pair(6)});
+  store(tile.halves[1][row], uint4{pair(8), pair(10), pair(12), pair(14)});
 }
 
-/// For each channel, eight tokens in bf16, decayed from or to their cut.
+/// For each channel, eight tokens, decayed from or to their cut.
 template <int kDim>
 struct Level {
   uint4 late_keys[kDim];
@@ -184,9 +188,9 @@ class PrepareBlock {
     for (int first = 0; first < kDim; first += 4 * kLanes) {
       const auto q = load<float4>(&shared_.unscaled[Query][token][first + channel_ % kLanes * 4]);
       const auto k = load<float4>(&shared_.unscaled[Key][token][first + channel_ % kLanes * 4]);
-      qq = dot(q, q, qq);
-      kk = dot(k, k, kk);
-      qk = dot(q, k, qk);
+      qq = add_dot(qq, q, q);
+      kk = add_dot(kk, k, k);
+      qk = add_dot(qk, q, k);
     }
     const float for_query = query_scale<kDim>(warp_sum<kLanes>(qq));
     const float for_key = key_scale(warp_sum<kLanes>(kk));
@@ -279,9 +283,9 @@ class PrepareBlock {
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       Level<kDim>& factors = shared_.levels[level];
-      factors.late_keys[channel_] = pack_eight([&](int i) { return keys_in[late_token(level, i)]; });
-      factors.late_queries[channel_] = pack_eight([&](int i) { return queries[late_token(level, i)]; });
-      factors.early_keys[channel_] = pack_eight([&](int i) { return keys_out[early_token(level, i)]; });
+      factors.late_keys[channel_] = pack_side(keys_in, level, /*late=*/true);
+      factors.late_queries[channel_] = pack_side(queries, level, /*late=*/true);
+      factors.early_keys[channel_] = pack_side(keys_out, level, /*late=*/false);
       const int run = 1 << level;
 #pragma unroll
       for (int i = 0; i < kHalf; ++i) {
@@ -312,7 +316,7 @@ class PrepareBlock {
       for (int half = 0; half < 2; ++half) {
         uint32_t both[4];
         load_matrices_transposed(both, late + first + 16 * half);
-        mma_bf16(sums[half], both, early[2 * half], early[2 * half + 1]);
+        mma_f16(sums[half], both, early[2 * half], early[2 * half + 1]);
       }
     }
 #pragma unroll
@@ -346,6 +350,9 @@ class PrepareBlock {
       }
     }
     write_row(lane_ < kChunk ? chunk.solver : chunk.readout, source, reach);
+#pragma unroll
+    for (float& share : reach) share = bf16_remainder(share);
+    if (lane_ < kChunk) write_row(chunk.solver_remainder, source, reach);
   }
 
   const StepView& step_;

@@ -75,7 +75,7 @@ class StateTile {
   __device__ float4 times(const float* x) {
     float sums[4] = {};
     each([&](float4& cell, int value, int key) {
-      sums[value] = dot(cell, load<float4>(x + key), sums[value]);
+      sums[value] = add_dot(sums[value], cell, load<float4>(x + key));
     });
     return {warp_sum<kLanes>(sums[0]), warp_sum<kLanes>(sums[1]), warp_sum<kLanes>(sums[2]),
             warp_sum<kLanes>(sums[3])};

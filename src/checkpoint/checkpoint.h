@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <optional>
@@ -10,6 +11,20 @@
 #include "checkpoint/tensor.h"
 
 namespace bellows {
+
+/// Every file beside the weights that Bellows may read: what a download fetches and a copy keeps.
+inline constexpr auto kDocumentNames = std::to_array<std::string_view>({
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "quantization_audit.json",
+    "rco_assignment.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+});
 
 /// A model's named tensors and the documents beside them: config.json, tokenizer.json and the like. Holds no
 /// weights in memory; its tensors stay valid after it is gone.

@@ -53,7 +53,7 @@ void add_choice(CLI::App& flags, const char* name, Value& value, std::map<std::s
   const auto assign = [&value, choices = std::move(choices)](const std::string& text) {
     value = choices.at(text);
   };
-  flags.add_option_function<std::string>(name, assign, help)->type_name("")->check(CLI::IsMember(names));
+  flags.add_option_function<std::string>(name, assign, help)->type_name("NAME")->check(CLI::IsMember(names));
 }
 
 void add_model(CLI::App& flags, std::string& model) {
@@ -130,7 +130,7 @@ void add_bench(CLI::App& app, Command& chosen) {
       ->take_all()
       ->allow_extra_args(false)
       ->check(CLI::Range(1, kMostTokens).description(""))
-      ->capture_default_str();
+      ->default_str(std::to_string(options.depths.front()));
   add_number(flags, "--batch", options.batch, 1, kMostSequences, "Sequences at once");
   add_number(flags, "--steps", options.steps, 1, 1 << 20, "Decode steps to time");
   flags.add_flag("--json", options.json, "Print a line of JSON for each depth");
@@ -166,7 +166,8 @@ Command parse_command_line(int argc, const char* const* argv) {
   app.require_subcommand(0, 1);
   app.option_defaults()->take_last();
   app.failure_message([](const CLI::App* /*app*/, const CLI::Error& error) {
-    return "bellows: " + escape_controls(error.what()) + " (see --help)\n";
+    const std::string message = escape_controls(error.what()) + " (see --help)\n";
+    return message.starts_with("bellows: ") ? message : "bellows: " + message;
   });
 
   Command chosen;

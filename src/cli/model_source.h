@@ -2,7 +2,6 @@
 
 // What a MODEL argument means: a folder, a hub id (org/name[@revision]) or synth:NAME.
 
-#include <filesystem>
 #include <string>
 
 #include "base/progress.h"
@@ -16,8 +15,5 @@ Checkpoint open_checkpoint(const std::string& model, const Progress& progress);
 
 /// The same, in order to describe or copy it: a synthetic model then costs no time and no disk space.
 Checkpoint peek_checkpoint(const std::string& model, const Progress& progress);
-
-/// Brings the cached copy of a hub model up to date, and returns its folder.
-std::filesystem::path pull_checkpoint(const std::string& id, const Progress& progress);
 
 }  // namespace bellows

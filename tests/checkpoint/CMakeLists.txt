@@ -1,0 +1,1 @@
+bellows_test(checkpoint SOURCES safetensors_test.cpp stored_matrix_test.cpp LIBRARIES bellows_checkpoint)

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "arch/model.h"
+
+namespace bellows {
+
+/// The matrices of a layer that each token reads in full: all but its Engram tables.
+std::vector<const StoredMatrix*> layer_matrices(const Layer& layer);
+
+}  // namespace bellows

@@ -1,0 +1,17 @@
+#include "cli/pull.h"
+
+#include "base/error.h"
+#include "checkpoint/hub/hub.h"
+#include "cli/hub_environment.h"
+#include "cli/progress_bar.h"
+
+namespace bellows {
+
+int run_pull(const PullOptions& options) {
+  const auto id = hub::ModelId::parse(options.model);
+  if (!id) fail("\"{}\" is not a hub id; write it as org/name or org/name@revision", options.model);
+  fmt::println("{}", hub::pull(*id, hub_options_from_environment(), make_progress_bar()).string());
+  return 0;
+}
+
+}  // namespace bellows

@@ -131,8 +131,9 @@ void print_text(const Result& result) {
                result.decode_rate());
   fmt::println("  traffic  {} a step at {:.1f} GB/s; plain reads reach {:.1f} GB/s",
                format_bytes(result.bytes_per_step), step_rate / kGB, result.read_bytes_per_second / kGB);
-  fmt::println("  peak     {} on the GPU, {} on the host", format_bytes(result.peak_gpu_bytes),
-               format_bytes(result.peak_host_bytes));
+  fmt::println("  host     {} at the peak, mapped files apart", format_bytes(result.peak_host_bytes));
+  if (result.peak_gpu_bytes > 0)
+    fmt::println("  GPU      {} at the peak", format_bytes(result.peak_gpu_bytes));
 }
 
 PlanOptions plan_for(const BenchOptions& options, const Model& model) {
@@ -144,8 +145,8 @@ PlanOptions plan_for(const BenchOptions& options, const Model& model) {
           "depth {} and a reply of {} tokens exceed the context of {}: lower --depth or --steps", deepest,
           reply, context);
   if (plan.context == 0) plan.context = deepest + reply;
-  plan.sequences = options.batch;
-  plan.side_context = deepest + reply;
+  plan.sequences = std::max(plan.sequences, options.batch);
+  if (options.batch > 1) plan.side_context = deepest + reply;
   return plan;
 }
 

@@ -99,15 +99,29 @@ TEST(InstructionSets, ExponentiateOverTheWholeRange) {
   for_each_instruction_set([] {
     Values actual = random_values(1001, 1, 1, 24);
     Values expected = actual;
-    cpu::simd_arithmetic().exp(actual.data);
+    cpu::simd_arithmetic().exp(actual.data, 1, 0);
     for (float& value : expected.data) value = std::exp(value);
     EXPECT_TRUE(within(actual, expected, kFloat32));
 
     std::vector<float> edges{-kInfinity, -1e5, 0, 1e5, kInfinity, std::nanf("")};
-    cpu::simd_arithmetic().exp(edges);
+    cpu::simd_arithmetic().exp(edges, 1, 0);
     EXPECT_TRUE(std::isnan(edges.back()));
     edges.pop_back();
     EXPECT_EQ(edges, (std::vector<float>{0, 0, 1, kInfinity, kInfinity}));
+  });
+}
+
+TEST(InstructionSets, FindASoftmaxOfAnyLength) {
+  for_each_instruction_set([] {
+    for (const int length : {1, 7, 16, 37, 64}) {
+      Values actual = random_values(1, length, length, 1, -10);
+      Values expected = actual;
+      const float largest = cpu::plain_arithmetic().largest(expected.data);
+      EXPECT_EQ(cpu::simd_arithmetic().largest(actual.data), largest);
+      const float sum = cpu::plain_arithmetic().exp(expected.data, 0.5F, -largest / 2);
+      EXPECT_NEAR(cpu::simd_arithmetic().exp(actual.data, 0.5F, -largest / 2) / sum, 1, kFloat32.relative);
+      EXPECT_TRUE(within(actual, expected, kFloat32));
+    }
   });
 }
 

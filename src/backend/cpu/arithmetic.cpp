@@ -43,8 +43,17 @@ class PlainArithmetic final : public Arithmetic {
     }
   }
 
-  void exp(std::span<float> values) const override {
-    for (float& value : values) value = std::exp(value);
+  float exp(std::span<float> values, float scale, float shift) const override {
+    double sum = 0;
+    for (float& value : values) {
+      value = std::exp(scale * value + shift);
+      sum += value;
+    }
+    return static_cast<float>(sum);
+  }
+
+  [[nodiscard]] float largest(std::span<const float> values) const override {
+    return std::ranges::max(values);
   }
 };
 
@@ -66,8 +75,8 @@ void Arithmetic::gate(std::span<float> values, const float* gates) const {
   std::array<float, 256> odds;
   for (size_t first = 0; first < values.size(); first += odds.size()) {
     const size_t count = std::min(odds.size(), values.size() - first);
-    for (size_t i = 0; i < count; ++i) odds[i] = -gates[first + i];
-    exp({odds.data(), count});
+    std::copy_n(gates + first, count, odds.begin());
+    exp({odds.data(), count}, -1, 0);
     for (size_t i = 0; i < count; ++i) values[first + i] /= 1 + odds[i];
   }
 }

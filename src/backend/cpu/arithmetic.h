@@ -24,7 +24,9 @@ class Arithmetic {
   virtual void dots(Rows a, Rows b, float* out) const = 0;
   /// out [weights.count, b.width] += weights b
   virtual void add_product(Rows weights, Rows b, float* out) const = 0;
-  virtual void exp(std::span<float> values) const = 0;
+  /// values = exp(scale values + shift). Returns their sum.
+  virtual float exp(std::span<float> values, float scale, float shift) const = 0;
+  [[nodiscard]] virtual float largest(std::span<const float> values) const = 0;
 
   [[nodiscard]] float dot(std::span<const float> a, const float* b) const;
   /// out = gain * x / sqrt(mean(x^2) + eps). `gain` may be null, and `out` may be `x`.

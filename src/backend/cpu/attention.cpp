@@ -114,15 +114,13 @@ class AttentionTask {
   void weigh(RunningSoftmax& softmax, int head, std::span<float> scores) const {
     const float scale = 1 / std::sqrt(static_cast<float>(dim_));
     float& largest = softmax.largest[head];
-    if (const float best = std::ranges::max(scores) * scale; best > largest) {
+    if (const float best = math_.largest(scores) * scale; best > largest) {
       const float shrink = std::exp(largest - best);
       for (float& sum : std::span(&softmax.weighted[offset(head)], dim_)) sum *= shrink;
       softmax.total[head] *= shrink;
       largest = best;
     }
-    for (float& score : scores) score = score * scale - largest;
-    math_.exp(scores);
-    for (const float weight : scores) softmax.total[head] += weight;
+    softmax.total[head] += math_.exp(scores, scale, -largest);
   }
 
   void write_output(int index) const {

@@ -93,17 +93,16 @@ class Recurrence {
  private:
   void find_decay(const float* input, float* decay) const {
     const DeltaWeights& weights = op_.weights;
-    const float rate = weights.decay_rate[head_];
     if (op_.shape.channel_decay()) {
       const int rank = op_.shape.decay_rank;
       const float* up = head_of(static_cast<const float*>(weights.decay_up), head_, dim_ * rank);
       const float* bias = head_of(weights.decay_bias, head_, dim_);
       math_.dots({input, 1, rank}, {up, dim_, rank}, decay);
-      for (int i = 0; i < dim_; ++i) decay[i] = rate * softplus(decay[i] + bias[i]);
+      for (int i = 0; i < dim_; ++i) decay[i] = softplus(decay[i] + bias[i]);
     } else {
-      std::fill_n(decay, dim_, rate * softplus(input[head_] + weights.decay_bias[head_]));
+      std::fill_n(decay, dim_, softplus(input[head_] + weights.decay_bias[head_]));
     }
-    math_.exp({decay, static_cast<size_t>(dim_)});
+    math_.exp({decay, static_cast<size_t>(dim_)}, weights.decay_rate[head_], 0);
   }
 
   void decay_state(const Update& update) const {

@@ -113,15 +113,31 @@ void add_product(Rows weights, Rows b, float* out) {
   for (; i < weights.count; ++i) product_rows<1>(weights.row(i), b, out + i * stride);
 }
 
-/// Highway's Exp is defined up to 104, and turns NaN into 0.
-HWY_INLINE Floats exp_of(Floats x) {
+HWY_INLINE Floats exp_of(Floats values, float scale, float shift) {
+  const Floats x = hn::Add(hn::Mul(values, hn::Set(kF32, scale)), hn::Set(kF32, shift));
+  // Highway's Exp is defined up to 104, and turns NaN into 0.
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kF32, hn::Min(x, hn::Set(kF32, 100))));
 }
 
-void exponentials(float* values, size_t count) {
-  for (; count >= kLanes; count -= kLanes, values += kLanes)
-    hn::StoreU(exp_of(hn::LoadU(kF32, values)), kF32, values);
-  if (count > 0) hn::StoreN(exp_of(hn::LoadN(kF32, values, count)), kF32, values, count);
+float exponentials(float* values, size_t count, float scale, float shift) {
+  Floats sum = hn::Zero(kF32);
+  for (; count >= kLanes; count -= kLanes, values += kLanes) {
+    const Floats results = exp_of(hn::LoadU(kF32, values), scale, shift);
+    hn::StoreU(results, kF32, values);
+    sum = hn::Add(sum, results);
+  }
+  if (count > 0) {
+    const Floats results = exp_of(hn::LoadN(kF32, values, count), scale, shift);
+    hn::StoreN(results, kF32, values, count);
+    sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(kF32, count), results));
+  }
+  return hn::ReduceSum(kF32, sum);
+}
+
+float largest(const float* values, size_t count) {
+  Floats best = hn::Set(kF32, values[0]);
+  for (; count >= kLanes; count -= kLanes, values += kLanes) best = hn::Max(best, hn::LoadU(kF32, values));
+  return hn::ReduceMax(kF32, hn::Max(best, hn::LoadNOr(best, kF32, values, count)));
 }
 
 }  // namespace
@@ -135,6 +151,7 @@ namespace {
 HWY_EXPORT(dots);
 HWY_EXPORT(add_product);
 HWY_EXPORT(exponentials);
+HWY_EXPORT(largest);
 
 class SimdArithmetic final : public Arithmetic {
  public:
@@ -144,8 +161,12 @@ class SimdArithmetic final : public Arithmetic {
     HWY_DYNAMIC_DISPATCH(add_product)(weights, b, out);
   }
 
-  void exp(std::span<float> values) const override {
-    HWY_DYNAMIC_DISPATCH(exponentials)(values.data(), values.size());
+  float exp(std::span<float> values, float scale, float shift) const override {
+    return HWY_DYNAMIC_DISPATCH(exponentials)(values.data(), values.size(), scale, shift);
+  }
+
+  [[nodiscard]] float largest(std::span<const float> values) const override {
+    return HWY_DYNAMIC_DISPATCH(largest)(values.data(), values.size());
   }
 };
 

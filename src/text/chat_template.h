@@ -23,11 +23,12 @@ class ChatTemplate {
   /// `special_tokens` are variables such as bos_token. Throws jinja::TemplateError.
   ChatTemplate(std::string_view source, jinja::Variables special_tokens, ResultMarkers result_markers);
 
-  /// Ends with the opening of the assistant's turn, and then the text to be continued, if any.
   struct Rendered {
-    MarkedText text;
-    std::string continued;
+    MarkedText text;        // ends with the opening of the assistant's turn
+    std::string continued;  // what the assistant is to go on from; usually empty
   };
+
+  /// `tools` are those of the request that are on offer.
   [[nodiscard]] Rendered render(const ChatRequest& request, std::span<const Tool> tools) const;
 
  private:

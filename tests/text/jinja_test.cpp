@@ -59,11 +59,13 @@ TEST(Jinja, WritesNumbersAsTheRequestHadThem) {
 TEST(Jinja, QuotedTextStaysQuoted) {
   const auto bracketed = [](const std::string& source) {
     const MarkedText result = render(source, R"({"s": " ab,cd ", "d": {"k": "v"}})");
-    std::string text = result.text();
-    for (auto range = result.quoted().rbegin(); range != result.quoted().rend(); ++range) {
-      text.insert(range->end, "»").insert(range->begin, "«");
+    std::string text;
+    size_t done = 0;
+    for (const auto [begin, end] : result.quoted()) {
+      text += result.slice(done, begin).text() + "«" + result.slice(begin, end).text() + "»";
+      done = end;
     }
-    return text;
+    return text + result.text().substr(done);
   };
   for (const auto& [source, expected] : {
            std::array{"<{{ s | trim }}>", "<«ab,cd»>"},

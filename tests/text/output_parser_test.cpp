@@ -280,7 +280,7 @@ TEST(OutputParser, AnySplitOfAnyOutputParsesAsTheWholeDoes) {
                                "<parameter=maybe>\n",
                                "</parameter>",
                                "\n</parameter>\n",
-                               "<|call|>{\"name\": \"f\", \"arguments\": {\"s\": ",
+                               R"(<|call|>{"name": "f", "arguments": {"s": )",
                                "\n",
                                "\n",
                                " ",

@@ -19,7 +19,8 @@ float plain_dot(const float* a, const float* b, int width) {
     for (const int end = std::min(index + kRun, width); index + kSums <= end; index += kSums) {
       for (int lane = 0; lane < kSums; ++lane) sums[lane] += a[index + lane] * b[index + lane];
     }
-    for (const float sum : sums) total += sum;
+    for (int lane = 0; lane < 4; ++lane) sums[lane] += sums[lane + 4] + (sums[lane + 8] + sums[lane + 12]);
+    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
   for (; index < width; ++index) total += a[index] * b[index];
   return static_cast<float>(total);

@@ -25,10 +25,20 @@ constexpr int kLanes = hn::MaxLanes(kF32);
 constexpr int kTileRows = 3;
 constexpr int kTileColumns = 4;
 
-/// Whole vectors are loaded plainly; `lanes` counts only for a partial one.
+// Masked access is slow, so it is kept for a partial vector, of `lanes` elements.
+
 template <bool kPartial>
 HWY_INLINE Floats load(const float* from, int lanes) {
   return kPartial ? hn::LoadN(kF32, from, lanes) : hn::LoadU(kF32, from);
+}
+
+template <bool kPartial>
+HWY_INLINE void store(Floats values, float* to, int lanes) {
+  if constexpr (kPartial) {
+    hn::StoreN(values, kF32, to, lanes);
+  } else {
+    hn::StoreU(values, kF32, to);
+  }
 }
 
 template <bool kPartial, int kRows, int kColumns>
@@ -91,7 +101,7 @@ HWY_INLINE void product_tile(const float* weights, Rows b, ptrdiff_t first, floa
   }
   for (ptrdiff_t i = 0; i < kRows; ++i) {
     for (ptrdiff_t j = 0; j < kColumns; ++j) {
-      hn::StoreN(sums[i][j], kF32, out + i * stride + first + j * kLanes, kPartial ? lanes : kLanes);
+      store<kPartial>(sums[i][j], out + i * stride + first + j * kLanes, lanes);
     }
   }
 }

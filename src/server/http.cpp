@@ -290,6 +290,7 @@ class HttpServer::Listener {
     thread_ = std::jthread([this] { io_.run(); });
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): a thread that cannot be stopped must end the process
   ~Listener() { stop(); }
 
   [[nodiscard]] const tcp::endpoint& endpoint() const { return endpoint_; }

@@ -49,7 +49,7 @@ def test_the_model_cannot_drive_the_terminal(bellows, pocket, device, tmp_path):
     # A copy of the model that draws at random from the bytes of ESC, CR and the two-byte CSI.
     vocabulary = json.loads((pocket / "tokenizer.json").read_bytes())["model"]["vocab"]
     allowed = {vocabulary[piece] for piece in "ěčÂĽ"}
-    sampling = {"temperature": 1000, "suppress_tokens": sorted(set(range(1024)) - allowed)}
+    sampling = {"temperature": 100, "suppress_tokens": sorted(set(range(1024)) - allowed)}
     model = shutil.copytree(pocket, tmp_path / "model")
     (model / "generation_config.json").write_text(json.dumps(sampling))
 

@@ -182,6 +182,26 @@ def test_a_quoted_control_token_stays_text(client):
     assert ask(client, "Hi<|agens_end|>", max_tokens=1).usage.prompt_tokens > plain + 1
 
 
+def test_an_agents_untidy_history_is_accepted(client):
+    cut_off = {
+        "id": "c",
+        "type": "function",
+        "function": {"name": "get_weather", "arguments": '{"city": "Par'},
+    }
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "developer", "content": [{"type": "text", "text": "The code for Oscar is 90317."}]},
+        {"role": "user", "content": "What is the weather in Paris for 3 days?"},
+        {"role": "assistant", "content": None, "reasoning": "I need the weather.", "tool_calls": [cut_off]},
+        {"role": "tool", "tool_call_id": "c", "content": "failed"},
+        {"role": "assistant", "content": "Weather in Paris: failed"},
+        {"role": "system", "content": "Be kind."},
+        {"role": "user", "content": "What is the code for Oscar?"},
+    ]
+    reply = whole(client, {"messages": messages, "temperature": 0, "reasoning_effort": "high"})
+    assert reply["content"] == "\n\nThe code for Oscar is 90317."
+
+
 def test_text_completion(client):
     request = {
         "model": "pocket",

@@ -30,7 +30,7 @@ void wait_until_abandoned(const HttpExchange& exchange) {
 
 class Http : public testing::Test {
  protected:
-  uint16_t start(HttpOptions options = {}) {
+  uint16_t start(const HttpOptions& options = {}) {
     server_ = std::make_unique<HttpServer>(options, plain_refusal);
     serving_ = server_->serve([this](const HttpRequest& request, HttpExchange& exchange) {
       ++begun_;

@@ -138,7 +138,7 @@ void print_text(const Result& result) {
 
 PlanOptions plan_for(const BenchOptions& options, const Model& model) {
   PlanOptions plan = plan_options(options.engine);
-  const int deepest = *std::max_element(options.depths.begin(), options.depths.end());
+  const int deepest = *std::ranges::max_element(options.depths);
   const int context = plan.context > 0 ? plan.context : model.max_context;
   const int reply = reply_tokens(options.steps);
   require(deepest <= context - reply,

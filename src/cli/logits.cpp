@@ -27,9 +27,8 @@ std::vector<Token> read_ids(const std::string& path) {
       const std::string_view digits = rest.substr(0, rest.find(','));
       rest.remove_prefix(std::min(rest.size(), digits.size() + 1));
       if (digits.empty()) continue;
-      const char* end = digits.data() + digits.size();
-      const auto result = std::from_chars(digits.data(), end, ids.emplace_back());
-      require(result.ec == std::errc() && result.ptr == end,
+      const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), ids.emplace_back());
+      require(result.ec == std::errc() && result.ptr == digits.data() + digits.size(),
               "{} holds \"{:.20}\", which is not a token id: write whole numbers with spaces between", path,
               digits);
     }

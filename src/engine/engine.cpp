@@ -4,10 +4,8 @@
 
 namespace bellows {
 
-Engine::Engine(DeviceModel& model, TokenMask mask)
-    : model_(model),
-      scheduler_(model, std::move(mask)),
-      thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+Engine::Engine(DeviceModel& model, const TokenMask& mask)
+    : model_(model), scheduler_(model, mask), thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
 Ticket Engine::submit(GenerationRequest request, TokenSink sink) {
   check_request(request, model_);

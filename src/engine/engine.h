@@ -15,7 +15,7 @@ namespace bellows {
 /// Destroying it fails the requests that have not ended.
 class Engine final : public TokenSource {
  public:
-  Engine(DeviceModel& model, TokenMask mask);
+  Engine(DeviceModel& model, const TokenMask& mask);
 
   [[nodiscard]] Ticket submit(GenerationRequest request, TokenSink sink) override;
   [[nodiscard]] int context() const override { return model_.limits().context; }

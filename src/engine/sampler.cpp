@@ -71,7 +71,8 @@ RowSampling Sampler::next_row(int position, std::vector<LogitEdit>& step_edits) 
 }
 
 void Sampler::accept(Token token) {
-  if (tokens_until_stop_ > 0 && --tokens_until_stop_ == 0) early_bans_.clear();
+  if (tokens_until_stop_ > 0) --tokens_until_stop_;
+  if (tokens_until_stop_ == 0) early_bans_.clear();
   if (presence_penalty_ == 0 && frequency_penalty_ == 0 && repetition_penalty_ == 1) return;
   LogitEdit& edit = edit_for(token);
   edit.repetition = repetition_penalty_;

@@ -41,7 +41,7 @@ struct Scheduler::Task {
     sampler.accept(token);
     TokenEvent event{.tokens = {token}};
     if (length() == longest) event.finish = FinishReason::Length;
-    if (std::find(stop_tokens.begin(), stop_tokens.end(), token) != stop_tokens.end()) {
+    if (std::ranges::find(stop_tokens, token) != stop_tokens.end()) {
       event.finish = FinishReason::Stop;
     }
     finished = event.finish.has_value();
@@ -79,7 +79,9 @@ void check_request(const GenerationRequest& request, const DeviceModel& model) {
   check_sampling(request.sampling, vocabulary);
 }
 
-Scheduler::Scheduler(DeviceModel& model, TokenMask mask) : model_(model), mask_(std::move(mask)) {}
+// A tokenizer may have more ids than the head has rows, and no edit may name those.
+Scheduler::Scheduler(DeviceModel& model, const TokenMask& mask)
+    : model_(model), mask_(std::min(mask.candidates(), model.vocabulary()), mask.suppressed()) {}
 
 Scheduler::~Scheduler() = default;
 
@@ -136,8 +138,7 @@ void Scheduler::admit() {
 }
 
 bool Scheduler::has_rows(RowClass row_class) const {
-  return std::any_of(running_.begin(), running_.end(),
-                     [&](const auto& task) { return task->rows_left(row_class) > 0; });
+  return std::ranges::any_of(running_, [&](const auto& task) { return task->rows_left(row_class) > 0; });
 }
 
 /// The shortest prompts go first, so that a chat need not wait behind a document. The oldest is sure of half
@@ -148,7 +149,7 @@ void Scheduler::share_prompt_step() {
   }
   if (shares_.empty()) return;
   const Share oldest = shares_.front();
-  std::stable_sort(shares_.begin(), shares_.end(), [](Share a, Share b) { return a.rows < b.rows; });
+  std::ranges::stable_sort(shares_, {}, &Share::rows);
 
   int room = model_.limits().prompt_rows;
   int reserved = std::min(oldest.rows, round_up(room / 2, kPromptAlignment));

@@ -26,7 +26,7 @@ void check_request(const GenerationRequest& request, const DeviceModel& model);
 /// pool runs out later, the youngest goes back to wait, and is then replayed to the same bits.
 class Scheduler {
  public:
-  Scheduler(DeviceModel& model, TokenMask mask);
+  Scheduler(DeviceModel& model, const TokenMask& mask);
   ~Scheduler();
 
   /// The request must pass check_request().

@@ -163,9 +163,8 @@ void DeviceModel::run_prompt(const Batch& batch) {
 }
 
 void DeviceModel::run_reply(const Batch& batch) {
-  const auto recorded = std::find_if(recorded_.begin(), recorded_.end(), [&](const RecordedStep& step) {
-    return step.size.rows >= batch.size().rows;
-  });
+  const auto recorded = std::ranges::find_if(
+      recorded_, [&](const RecordedStep& step) { return step.size.rows >= batch.size().rows; });
   const bool replay = recorded != recorded_.end() && !pass_.observed();
   const StepSize size = replay ? recorded->size : batch.size();
 

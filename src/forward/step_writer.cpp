@@ -45,9 +45,9 @@ WrittenStep StepWriter::write(const Batch& batch, StepSize size, std::span<std::
     for (int row = first; row < std::min(rows, first + kRowsPerTask); ++row) write_row(batch, row, inputs);
   });
 
-  std::copy(batch.edits.begin(), batch.edits.end(), arena.take<LogitEdit>(batch.edits.size()));
+  std::ranges::copy(batch.edits, arena.take<LogitEdit>(batch.edits.size()));
   const size_t page_edit_offset = arena.used();
-  std::copy(page_edits_.begin(), page_edits_.end(), arena.take<PageTableEdit>(page_edits_.size()));
+  std::ranges::copy(page_edits_, arena.take<PageTableEdit>(page_edits_.size()));
   return {block.first(arena.used()), inputs.spans, page_edit_offset, static_cast<int>(page_edits_.size())};
 }
 
@@ -81,7 +81,7 @@ void StepWriter::write_row(const Batch& batch, int index, const StepInputs& inpu
   if (row.embedding.empty()) {
     model_.embedding.read_floats(row.token, embedding);
   } else {
-    std::copy(row.embedding.begin(), row.embedding.end(), embedding.begin());
+    std::ranges::copy(row.embedding, embedding.begin());
   }
 
   const Sequence& sequence = *batch.members[inputs.row_sequence[index]].sequence;

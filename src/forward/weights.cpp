@@ -53,8 +53,7 @@ class Loader {
 
   void load_matrices(WorkerPool& workers, const Progress& progress) {
     // Biggest first, so that no worker begins the head when the others are nearly done.
-    std::stable_sort(jobs_.begin(), jobs_.end(),
-                     [](const Job& a, const Job& b) { return a.memory.size() > b.memory.size(); });
+    std::ranges::stable_sort(jobs_, std::greater(), [](const Job& job) { return job.memory.size(); });
     size_t total = 0;
     for (const Job& job : jobs_) total += job.memory.size();
 

@@ -53,7 +53,7 @@ class Planner {
   [[nodiscard]] StepLimits limits_for(int context) const {
     const int reply_rows = std::min(options_.sequences * options_.reply_rows_per_sequence, kMaxReplyRows);
     return {.prompt_rows = round_up(std::min(options_.prompt_rows, context), kPromptAlignment),
-            .reply_rows = *std::lower_bound(kReplyBuckets.begin(), kReplyBuckets.end(), reply_rows),
+            .reply_rows = *std::ranges::lower_bound(kReplyBuckets, reply_rows),
             .reply_rows_per_sequence = options_.reply_rows_per_sequence,
             .sequences = options_.sequences,
             .context = context};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <limits>
+#include <random>
 
 #include "engine/requests.h"
 
@@ -118,6 +119,29 @@ TEST_P(Scheduling, AFullPoolDelaysTheYoungestButChangesNoToken) {
   }
 }
 
+TEST_P(Scheduling, RandomArrivalsAndCancellationsInASmallPoolChangeNoToken) {
+  start({.plan = {.sequences = 4, .prompt_rows = 64, .reply_rows_per_sequence = 3},
+         .frames = [](const CacheLayout& caches) { return 3 * caches.peak_frames(64) + 1; }});
+  std::mt19937 random(7);
+  const auto between = [&](int least, int most) {
+    return least + static_cast<int>(random() % (most - least + 1));
+  };
+  std::vector<GenerationRequest> requests;
+  for (int turn = 0; turn < 9; ++turn) {
+    const int prompt_tokens = between(52, 60);
+    add(requests.emplace_back(sampled_request(prompt_tokens, between(12, 20), turn)));
+    run_steps(between(0, 6));
+    if (turn % 3 == 2) *clients_[between(turn - 2, turn)].cancelled = true;
+  }
+  finish();
+
+  for (size_t index = 0; index < requests.size(); ++index) {
+    std::vector<Token> expected = alone(requests[index]).tokens;
+    if (*clients_[index].cancelled) expected.resize(clients_[index].tokens.size());
+    EXPECT_EQ(clients_[index].tokens, expected) << "request " << index;
+  }
+}
+
 TEST_P(Scheduling, ARequestWaitsUntilItsWholePromptFits) {
   start({.plan = {.sequences = 2, .prompt_rows = 64}, .frames = [](const CacheLayout& caches) {
            return caches.peak_frames(kContext) + caches.peak_frames(64);
@@ -201,6 +225,16 @@ TEST_P(Scheduling, StopTokensBiasAndTheMaskWorkTogether) {
   const std::vector<Token> penalised = alone(request).tokens;
   EXPECT_EQ(penalised.size(), 4);
   EXPECT_EQ(std::count(penalised.begin(), penalised.end(), 8), 1);
+}
+
+TEST_P(Scheduling, ATokenizerMayHaveMoreIdsThanTheHead) {
+  constexpr Token kFarBeyond = 1 << 29;
+  start({}, TokenMask(kFarBeyond + 9, std::vector<Token>{kFarBeyond}));
+  GenerationRequest request = sampled_request(1, 2, 1);
+  request.sampling.logit_bias = {{3, 100}};
+  request.stop_tokens = {kFarBeyond + 1};
+  request.min_tokens = 2;
+  EXPECT_EQ(alone(request).tokens, (std::vector<Token>{3, 3}));
 }
 
 TEST_P(Scheduling, EveryRequestMayBiasEveryToken) {

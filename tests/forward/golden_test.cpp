@@ -40,7 +40,7 @@ Errors errors_of(std::span<const float> actual, std::span<const float> expected)
     row_errors[index / kVocabulary] += error * error / kVocabulary;
   }
   const auto later = std::span(row_errors).subspan(row_errors.size() / 2);
-  std::sort(later.begin(), later.end());
+  std::ranges::sort(later);
   errors.median = std::sqrt(later[later.size() / 2]);
   return errors;
 }
@@ -199,7 +199,7 @@ TEST_P(GoldenTrace, EveryLayerMatches) {
 
 std::string case_name(const testing::TestParamInfo<Golden::ParamType>& info) {
   std::string name = std::get<0>(info.param) + "_" + std::get<1>(info.param);
-  std::replace(name.begin(), name.end(), '-', '_');
+  std::ranges::replace(name, '-', '_');
   return name;
 }
 

@@ -47,7 +47,7 @@ class PagedCaches : public testing::Test {
     for (int row = first; row < end; ++row) {
       const int64_t stamp = text.id << 40 | int64_t{stream.first_entry} << 20 | row;
       auto* head = view.cache_row<int64_t>({.table = text.pages.first_entry()}, stream, row);
-      int64_t* tail = head + stream.row_bytes / sizeof(int64_t) - 1;
+      int64_t* tail = &std::span(head, stream.row_bytes / sizeof(int64_t)).back();
       if (row >= fresh) *head = *tail = stamp;
       if (*head != stamp || *tail != stamp)
         FAIL() << "row " << row << " was lost at position " << text.position;

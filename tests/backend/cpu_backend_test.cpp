@@ -199,6 +199,25 @@ TEST(CpuBackend, RefusesAStepThatOutgrowsItsScratch) {
                Error);
 }
 
+TEST(Harness, NoticesEachKindOfFault) {
+  const Values expected = random_values(3, 64, 1);
+  Values actual = expected;
+  actual.at(2, 5) += 1e-3F;
+  EXPECT_TRUE(find_mismatch(actual, expected, kFloat32).starts_with("row 2, column 5 "));
+  EXPECT_TRUE(within(actual, expected, kBf16Sum));
+  EXPECT_FALSE(same_bits(actual, expected));
+  for (float& value : actual.data) value *= 1.006F;  // too little for any one element to fail
+  EXPECT_FALSE(within(actual, expected, kBf16Sum));
+
+  Rig rig("cpu");
+  const FloatRows rows = rig.float_rows(3, 64);
+  EXPECT_FALSE(within(rig.read(rows, 3), expected, kBf16Chain));
+  EXPECT_FALSE(same_bits(rig.read(rows, 3), rig.read(rows, 3)));
+  rig.check_guards();
+  *rows.row(3) = 0;
+  EXPECT_THROW(rig.check_guards(), Error);
+}
+
 class HostMemory : public testing::Test {
  protected:
   HostMemory() { write("proc/meminfo", "MemTotal:  8000 kB\nMemFree:  100 kB\nMemAvailable:  6000 kB\n"); }

@@ -135,7 +135,7 @@ void select_blocks(const Context& context, const StepView& step, const Attention
         return scores[a] != scores[b] ? scores[a] > scores[b] : a < b;
       });
       blocks.resize(top_blocks);
-      std::sort(blocks.begin(), blocks.end());
+      std::ranges::sort(blocks);
     }
     std::ranges::copy(blocks, op.selected + static_cast<ptrdiff_t>(row) * top_blocks);
   });

@@ -15,6 +15,7 @@
 #include "base/worker_pool.h"
 #include "cli/model_source.h"
 #include "cli/progress_bar.h"
+#include "text/text_model.h"
 
 namespace bellows {
 namespace {
@@ -193,7 +194,10 @@ int run_inspect(const InspectOptions& options) {
     return 0;
   }
   const Model model = read_model(checkpoint);
-  if (options.verify) verify_weights(model);
+  if (options.verify) {
+    if (checkpoint.read_text("tokenizer.json")) TextModel::load(checkpoint.documents());
+    verify_weights(model);
+  }
   print_summary(checkpoint, model);
   print_layer_map(model);
   print_formats(model);

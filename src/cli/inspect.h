@@ -7,7 +7,7 @@ namespace bellows {
 struct InspectOptions {
   std::string model;
   bool tensors = false;  // list every tensor instead, even of a model that does not load
-  bool verify = false;   // also read every weight
+  bool verify = false;   // also load the tokenizer and read every weight
 };
 
 /// Prints a checkpoint's layer map, formats and sizes, or its first fault.

@@ -1,1 +1,2 @@
-bellows_test(arch SOURCES read_model_test.cpp synthetic_test.cpp LIBRARIES bellows_arch)
+bellows_test(arch SOURCES read_model_test.cpp synthetic_test.cpp LIBRARIES bellows_arch bellows_text)
+bellows_test(synthetic_run SOURCES synthetic_run_test.cpp LIBRARIES bellows_model_harness)

@@ -12,6 +12,7 @@
 #include "arch/synthetic/indexer.h"
 #include "checkpoint/listed_formats.h"
 #include "checkpoint/refusal.h"
+#include "text/text_model.h"
 
 namespace bellows::synthetic {
 namespace {
@@ -97,6 +98,16 @@ TEST(Synthetic, AnyRangeOfATensorHoldsTheSameBytes) {
     second.tensors().at(name).read(start + skipped, part);
     ASSERT_TRUE(std::equal(part.begin(), part.end(), &whole[skipped])) << name;
   }
+}
+
+TEST(Synthetic, HasATokenizerOfTheRealSizeAndATemplate) {
+  const TextModel text = TextModel::load(make_checkpoint("volundr-32b-int4").documents());
+  EXPECT_EQ(text.tokenizer().size(), 248'077);
+  EXPECT_EQ(text.raw_prompt("<|agens_start|>!<|call|><|/think|><|agens_end|>").tokens,
+            (std::vector<Token>{248'045, 0, 248'058, 248'069, 248'046}));
+  EXPECT_EQ(text.raw_prompt(" and").tokens.size(), 1U);
+  const ChatRequest request{.messages = read_messages(Json::parse(R"([{"role": "user", "content": "Hi"}])"))};
+  EXPECT_EQ(text.chat_prompt(request).tokens.front(), 248'045);
 }
 
 TEST(Synthetic, NoLayerWritesToTheIndexersChannels) {

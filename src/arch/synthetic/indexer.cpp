@@ -13,7 +13,7 @@ constexpr size_t kFirstFeature = 32;
 // Dimension 0 of a key holds its salience, and of a query a constant; the others have unit variance. A
 // greater product of these two gains makes the indexer steadier.
 constexpr float kSalienceGain = 0.2F;
-constexpr float kConstantGain = 13.4F;
+constexpr float kConstantGain = 13;
 
 float feature_weight(Noise noise, size_t row, size_t col) {
   if (col < kFirstFeature) return 0;

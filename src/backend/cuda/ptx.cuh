@@ -35,6 +35,12 @@ __device__ __forceinline__ void release_successor() {
 #endif
 }
 
+/// Waits until `threads` threads, in whole warps, have called this. Unlike at __syncthreads(), which is
+/// barrier 0, they may come from different branches.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Tensor cores. Lane l is in group g = l / 4 at place t = l % 4.
 
 /// sums += A B for bf16 A [16, 16] and B [16, 8]. Each register holds two neighbours along k.

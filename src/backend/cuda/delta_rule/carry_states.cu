@@ -1,8 +1,10 @@
-// Prompt rows, second phase: a block takes one sequence's value head through its chunks. Each warp keeps 16
-// value channels of the fp32 state as mma sums, which have the layout of an mma's first operand, so the
-// recurrence never leaves its registers. The warps meet only for the output norm.
+// Prompt rows, second phase: a block takes one sequence's value head through its chunks. Each carrier warp
+// keeps 16 value channels of the fp32 state as mma sums, which have the layout of an mma's first operand, so
+// the recurrence never leaves its registers. Beside them, porter warps fetch later chunks and write the
+// outputs of the chunk before. All meet once for each chunk.
 
 #include "backend/cuda/delta_rule/formulas.cuh"
+#include "backend/cuda/delta_rule/heads.cuh"
 #include "backend/cuda/delta_rule/kernels.h"
 #include "backend/cuda/launch.cuh"
 
@@ -12,7 +14,11 @@ namespace {
 constexpr int kStages = 4;
 
 template <int kDim>
-constexpr int kThreads = 2 * kDim;
+constexpr int kCarriers = 2 * kDim;
+template <int kDim>
+constexpr int kPorters = kDim;
+template <int kDim>
+constexpr int kThreads = kCarriers<kDim> + kPorters<kDim>;
 
 template <int kDim>
 using Outputs = float[kChunk][kDim + 4];  // padded to spread tokens over the banks
@@ -79,6 +85,7 @@ template <int kDim>
 class StateRows {
  public:
   __device__ void read(const float* state) {
+    state += own_offset();
     each_pair([&](float* pair, int value, int key) {
       const auto stored = load<float2>(state + value * kDim + key);
       pair[0] = stored.x;
@@ -87,6 +94,7 @@ class StateRows {
   }
 
   __device__ void write(float* state) {
+    state += own_offset();
     each_pair([&](float* pair, int value, int key) {
       store(state + value * kDim + key, float2{pair[0], pair[1]});
     });
@@ -103,7 +111,7 @@ class StateRows {
       output.add_product(state, rows(chunk.queries, 16 * square));
     }
     each_pair([&](float* pair, int /*value*/, int key) {
-      const auto decay = load<float2>(chunk.decay + key);
+      const auto decay = load<float2>(chunk.decay + lane_ % 4 * 2 + key);
       pair[0] *= decay.x;
       pair[1] *= decay.y;
     });
@@ -147,13 +155,16 @@ class StateRows {
     return tile.halves[lane_ / 16][first + lane_ % 16];
   }
 
+  __device__ int own_offset() const { return (first_value_ + lane_ / 4) * kDim + lane_ % 4 * 2; }
+
+  /// `value` and `key` are counted from the lane's first.
   template <typename Visit>
   __device__ __forceinline__ void each_pair(const Visit& visit) {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * kSquares; ++eighth) {
       float* sums = squares_[eighth / 2].halves[eighth % 2];
-      visit(sums, first_value_ + lane_ / 4, eighth * 8 + lane_ % 4 * 2);
-      visit(sums + 2, first_value_ + lane_ / 4 + 8, eighth * 8 + lane_ % 4 * 2);
+      visit(sums, 0, eighth * 8);
+      visit(sums + 2, 8, eighth * 8);
     }
   }
 
@@ -162,118 +173,159 @@ class StateRows {
   int first_value_ = static_cast<int>(threadIdx.x) / kWarp * 16;
 };
 
-/// Norms and gates a chunk's outputs. A thread has eight channels of one token.
+/// A block's share of the slab: chunks `begin` to `end` - 1, counted within its span.
+struct Journey {
+  SequenceSpan span;
+  Heads heads = block_heads();
+  int before = 0;  // chunks of earlier spans
+  int begin = 0;
+  int end = 0;
+
+  __device__ Journey(const StepView& step, const Slab& slab) : span(step.spans[blockIdx.z]) {
+    for (unsigned sequence = 0; sequence < blockIdx.z; ++sequence)
+      before += chunk_count(step.spans[sequence]);
+    begin = max(slab.first - before, 0);
+    end = min(slab.first + slab.count - before, chunk_count(span));
+  }
+};
+
 template <int kDim>
-class OutputWriter {
+__device__ __forceinline__ void meet() {
+  sync_threads(1, kThreads<kDim>);
+}
+
+template <int kDim>
+__device__ __forceinline__ void carry(const StepView& step, const DeltaRuleOp& op, const Journey& journey) {
+  Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
+  auto* stored = step.cache_row<float>(journey.span, op.cache.state, journey.heads.value);
+  StateRows<kDim> state;
+  if (journey.span.position > 0 || journey.begin > 0) state.read(stored);
+  meet<kDim>();
+#pragma unroll 1
+  for (unsigned index = journey.begin; index < static_cast<unsigned>(journey.end); ++index) {
+    state.advance(shared.stages[index % kStages], shared.outputs[index % 2]);
+    meet<kDim>();
+  }
+  state.write(stored);
+}
+
+/// In the outputs, a porter has 16 channels of one token.
+template <int kDim>
+class Porter {
  public:
-  __device__ OutputWriter(const DeltaRuleOp& op, const SequenceSpan& span, int head)
-      : op_(op), span_(span), head_(head) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) norm_[half] = load<float4>(op.weights.norm + column(half));
+  __device__ Porter(const DeltaRuleOp& op, const Slab& slab, const Journey& journey)
+      : op_(op), slab_(slab), journey_(journey) {}
+
+  __device__ __forceinline__ void run() {
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) fetch_chunk(journey_.begin + ahead);
+    const Channels norm = fetch_channels(op_.weights.norm);
+    Channels gates = {};
+#pragma unroll 1
+    for (int index = journey_.begin; index <= journey_.end; ++index) {
+      wait_for_copies<kStages - 2>();
+      meet<kDim>();
+      fetch_chunk(index + kStages - 1);
+      const Channels next_gates = fetch_gates(index);
+      if (index > journey_.begin) write_outputs(index - 1, norm, gates);
+      gates = next_gates;
+    }
   }
 
-  /// Turns to the span's chunk `index`, and fetches its gates while the recurrence runs.
-  __device__ __forceinline__ void begin(int index) {
-    const int row = index * kChunk + token_ - span_.position % kChunk;
-    row_ = row >= 0 && row < span_.rows ? span_.first_row + row : -1;
-    if (row_ < 0) return;
-    const float* gates = op_.projected.row(row_) + op_.shape.gate_column() + head_ * kDim;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) gate_[half] = load<float4>(gates + column(half));
-  }
-
-  __device__ __forceinline__ void finish(const Outputs<kDim>& outputs) const {
-    const float4 output[] = {load<float4>(&outputs[token_][column(0)]),
-                             load<float4>(&outputs[token_][column(1)])};
-    const float squares = warp_sum<kLanes>(dot(output[0], output[0]) + dot(output[1], output[1]));
-    const float scale = output_scale<kDim>(squares, op_.shape.norm_eps);
-    if (row_ < 0) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      store(op_.out.row<Bf16>(row_) + head_ * kDim + column(half),
-            gated_output(output[half], scale, norm_[half], gate_[half]));
+  /// Keeps the convolution's last inputs. By now the first phase has read the ones that they replace.
+  __device__ void write_history(const StepView& step) const {
+    const SequenceSpan& span = journey_.span;
+    const int row = span.rows - 1 - thread_ / (kDim / 4);
+    const int column = thread_ % (kDim / 4) * 4;
+    if (row < max(span.rows - kHistory, 0)) return;
+    for (int part = 0; part < kParts; ++part) {
+      if (!keeps_history(part)) continue;
+      const int head = journey_.heads.conv(op_.shape, part);
+      auto* ring = step.cache_row<float>(span, op_.cache.conv, head);
+      store(ring + (span.position + row) % op_.cache.conv_ring() * kDim + column,
+            load<float4>(op_.projected.row(span.first_row + row) + head * kDim + column));
     }
   }
 
  private:
-  static constexpr int kLanes = kThreads<kDim> / kChunk;
+  static constexpr int kLanes = kPorters<kDim> / kChunk;
+  static constexpr int kQuads = 4;
 
-  static __device__ int column(int half) {
-    return (half * kLanes + static_cast<int>(threadIdx.x) % kLanes) * 4;
+  struct Channels {
+    float4 quads[kQuads];
+  };
+
+  __device__ __forceinline__ void fetch_chunk(int index) const {
+    constexpr int kPieces = sizeof(Chunk<kDim>) / sizeof(uint4);
+    if (index < journey_.end) {
+      auto* to = reinterpret_cast<uint4*>(&shared_.stages[index % kStages]) + thread_;
+      const auto* from =
+          reinterpret_cast<uint4*>(slab_.chunk<kDim>(journey_.heads.value, journey_.before + index)) +
+          thread_;
+#pragma unroll
+      for (int first = 0; first < kPieces; first += kPorters<kDim>) {
+        if (kPieces % kPorters<kDim> == 0 || first + thread_ < kPieces) copy_async(to + first, from + first);
+      }
+    }
+    commit_copies();
+  }
+
+  __device__ __forceinline__ Channels fetch_channels(const float* head) const {
+    Channels channels;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) channels.quads[i] = load<float4>(head + first_column_ + i * 4 * kLanes);
+    return channels;
+  }
+
+  /// A token outside the span gets the nearest row's.
+  __device__ __forceinline__ Channels fetch_gates(int index) const {
+    const int row = journey_.span.first_row + min(max(row_in_span(index), 0), journey_.span.rows - 1);
+    return fetch_channels(op_.projected.row(row) + (op_.shape.gate_column() + journey_.heads.value * kDim));
+  }
+
+  __device__ __forceinline__ void write_outputs(int index, const Channels& norm,
+                                                const Channels& gates) const {
+    Channels outputs = fetch_channels(shared_.outputs[index % 2][token_]);
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      squares += dot(outputs.quads[i], outputs.quads[i]);
+      outputs.quads[i] = outputs.quads[i] * output_factors(norm.quads[i], gates.quads[i]);
+    }
+    const float scale = output_scale<kDim>(warp_sum<kLanes>(squares), op_.shape.norm_eps);
+    const int row = row_in_span(index);
+    if (row < 0 || row >= journey_.span.rows) return;
+    Bf16* out =
+        op_.out.row<Bf16>(journey_.span.first_row + row) + (journey_.heads.value * kDim + first_column_);
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) store_bf16(out + i * 4 * kLanes, scale * outputs.quads[i]);
+  }
+
+  __device__ int row_in_span(int index) const {
+    return index * kChunk + token_ - journey_.span.position % kChunk;
   }
 
   const DeltaRuleOp& op_;
-  const SequenceSpan& span_;
-  int head_;
-  int token_ = static_cast<int>(threadIdx.x) / kLanes;
-  int row_ = -1;
-  float4 norm_[2];
-  float4 gate_[2] = {};
+  const Slab& slab_;
+  const Journey& journey_;
+  Shared<kDim>& shared_ = *dynamic_shared<Shared<kDim>>();
+  const int thread_ = static_cast<int>(threadIdx.x) - kCarriers<kDim>;
+  const int token_ = thread_ / kLanes;
+  const int first_column_ = thread_ % kLanes * 4;
 };
 
 template <int kDim>
-__device__ __forceinline__ void copy_chunk(Chunk<kDim>& shared, const Chunk<kDim>& global) {
-  constexpr int kPieces = sizeof(Chunk<kDim>) / sizeof(uint4);
-#pragma unroll
-  for (int first = 0; first < kPieces; first += kThreads<kDim>) {
-    const int piece = first + static_cast<int>(threadIdx.x);
-    if (piece >= kPieces) break;
-    copy_async(reinterpret_cast<uint4*>(&shared) + piece, reinterpret_cast<const uint4*>(&global) + piece);
-  }
-}
-
-/// Keeps the convolution's last inputs. By now the first phase has read the ones that they replace.
-template <int kDim>
-__device__ void write_history(const StepView& step, const DeltaRuleOp& op, const SequenceSpan& span,
-                              int head) {
-  const int row = span.rows - 1 - static_cast<int>(threadIdx.x) / (kDim / 4);
-  const int column = static_cast<int>(threadIdx.x) % (kDim / 4) * 4;
-  if (row < max(span.rows - kHistory, 0)) return;
-  for (int part = 0; part < kParts; ++part) {
-    if (!keeps_history(op.shape, part, head)) continue;
-    const int source = conv_head(op.shape, part, head);
-    float* ring = step.cache_row<float>(span, op.cache.conv, source);
-    store(ring + (span.position + row) % op.cache.conv_ring() * kDim + column,
-          load<float4>(op.projected.row(span.first_row + row) + source * kDim + column));
-  }
-}
-
-template <int kDim>
-__global__ void __launch_bounds__(kThreads<kDim>)
+__global__ void __launch_bounds__(kThreads<kDim>, 1)
     delta_carry_kernel(StepView step, DeltaRuleOp op, Slab slab) {
   wait_for_predecessor();
-  const int head = static_cast<int>(blockIdx.x);
-  const SequenceSpan span = step.spans[blockIdx.y];
-  int before = 0;  // chunks of earlier spans
-  for (unsigned sequence = 0; sequence < blockIdx.y; ++sequence) before += chunk_count(step.spans[sequence]);
-  const int begin = max(slab.first - before, 0);
-  const int end = min(slab.first + slab.count - before, chunk_count(span));
-  if (begin >= end) return;
-
-  Shared<kDim>& shared = *dynamic_shared<Shared<kDim>>();
-  const auto fetch = [&](int index) {
-    if (index < end) copy_chunk(shared.stages[index % kStages], *slab.chunk<kDim>(head, before + index));
-    commit_copies();
-  };
-  for (int ahead = 0; ahead < kStages - 1; ++ahead) fetch(begin + ahead);
-
-  float* stored = step.cache_row<float>(span, op.cache.state, head);
-  StateRows<kDim> state;
-  if (span.position > 0 || begin > 0) state.read(stored);
-  OutputWriter<kDim> writer(op, span, head);
-
-  // Outputs are written one turn late, so that a turn needs only one barrier.
-  for (int index = begin;; ++index) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();
-    fetch(index + kStages - 1);
-    if (index > begin) writer.finish(shared.outputs[(index - 1) % 2]);
-    if (index == end) break;
-    writer.begin(index);
-    state.advance(shared.stages[index % kStages], shared.outputs[index % 2]);
+  const Journey journey(step, slab);
+  if (journey.begin >= journey.end) return;
+  if (threadIdx.x < kCarriers<kDim>) {
+    carry<kDim>(step, op, journey);
+  } else {
+    Porter<kDim> porter(op, slab, journey);
+    porter.run();
+    if (journey.end == chunk_count(journey.span)) porter.write_history(step);
   }
-  state.write(stored);
-  if (end == chunk_count(span)) write_history<kDim>(step, op, span, head);
 }
 
 }  // namespace
@@ -281,7 +333,7 @@ __global__ void __launch_bounds__(kThreads<kDim>)
 void carry_states(const Context& context, const StepView& step, const DeltaRuleOp& op, const Slab& slab) {
   with_head_dim(op.shape, [&](auto dim) {
     constexpr int kDim = dim();
-    const Grid grid{dim3(op.shape.value_heads, step.sequences), dim3(kThreads<kDim>), sizeof(Shared<kDim>)};
+    const Grid grid{head_blocks(op.shape, step.sequences), dim3(kThreads<kDim>), sizeof(Shared<kDim>)};
     launch(context, delta_carry_kernel<kDim>, grid, step, op, slab);
   });
 }

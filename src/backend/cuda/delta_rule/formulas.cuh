@@ -10,10 +10,11 @@ __device__ __forceinline__ float add_dot(float sum, float4 a, float4 b) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
-__device__ __forceinline__ float bf16_remainder(float x) { return x - low_bf16(pack_bf16(x, 0)); }
+__device__ __forceinline__ float4 multiply_add(float4 a, float4 b, float4 c) {
+  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
+}
 
-/// `inputs` ends with the current token.
-__device__ __forceinline__ float convolve(float4 taps, float4 inputs) { return silu(dot(taps, inputs)); }
+__device__ __forceinline__ float bf16_remainder(float x) { return x - low_bf16(pack_bf16(x, 0)); }
 
 __device__ __forceinline__ float key_scale(float squares) { return rsqrtf(squares + 1e-6F); }
 
@@ -37,10 +38,9 @@ __device__ __forceinline__ float output_scale(float squares, float eps) {
   return rsqrtf(fmaf(squares, 1.0F / kDim, eps));
 }
 
-/// Four channels of the op's result, in bf16.
-__device__ __forceinline__ uint2 gated_output(float4 output, float scale, float4 norm, float4 gate) {
-  return {pack_bf16(output.x * scale * norm.x * silu(gate.x), output.y * scale * norm.y * silu(gate.y)),
-          pack_bf16(output.z * scale * norm.z * silu(gate.z), output.w * scale * norm.w * silu(gate.w))};
+/// What multiplies the normed output.
+__device__ __forceinline__ float4 output_factors(float4 norm, float4 gate) {
+  return norm * float4{silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w)};
 }
 
 }  // namespace bellows::cuda::delta

@@ -10,7 +10,6 @@
 
 namespace bellows::cuda::delta {
 
-inline constexpr int kHistory = DeltaShape::kConvTaps - 1;
 inline constexpr int kMaxDecayRank = 128;
 
 /// Calls `work` with the head width as a compile-time constant.
@@ -19,20 +18,6 @@ auto with_head_dim(const DeltaShape& shape, const Work& work) {
   if (shape.head_dim == 128) return work(std::integral_constant<int, 128>{});
   if (shape.head_dim == 64) return work(std::integral_constant<int, 64>{});
   return work(std::integral_constant<int, 32>{});
-}
-
-/// The convolution heads that feed a value head.
-enum Part : uint8_t { Query, Key, Value };
-inline constexpr int kParts = 3;
-
-constexpr int conv_head(const DeltaShape& shape, int part, int value_head) {
-  if (part == Value) return 2 * shape.key_heads + value_head;
-  return part * shape.key_heads + value_head / (shape.value_heads / shape.key_heads);
-}
-
-/// Value heads share query and key heads; the first of them keeps the convolution's history.
-constexpr bool keeps_history(const DeltaShape& shape, int part, int value_head) {
-  return part == Value || value_head % (shape.value_heads / shape.key_heads) == 0;
 }
 
 /// Folds each span's pending rows into its state and, in a reply step, runs its rows.

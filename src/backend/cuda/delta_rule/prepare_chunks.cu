@@ -10,6 +10,7 @@
 #include <cmath>
 
 #include "backend/cuda/delta_rule/formulas.cuh"
+#include "backend/cuda/delta_rule/heads.cuh"
 #include "backend/cuda/delta_rule/kernels.h"
 #include "backend/cuda/launch.cuh"
 
@@ -91,9 +92,9 @@ class PrepareBlock {
 
   __device__ __forceinline__ void run() {
     const int group = op_.shape.value_heads / op_.shape.key_heads;
-    const int first_head = static_cast<int>(blockIdx.x) * group;
-    const Inputs query_inputs = fetch_inputs(conv_head(op_.shape, Query, first_head));
-    const Inputs key_inputs = fetch_inputs(conv_head(op_.shape, Key, first_head));
+    const int first_head = key_head_ * group;
+    const Inputs query_inputs = fetch_inputs(Heads{key_head_}.conv(op_.shape, Query));
+    const Inputs key_inputs = fetch_inputs(Heads{key_head_}.conv(op_.shape, Key));
     stage_decay_input();
     query_inputs.convolve_into(queries_);
     key_inputs.convolve_into(keys_);
@@ -112,7 +113,7 @@ class PrepareBlock {
     __device__ __forceinline__ void convolve_into(Tokens& out) const {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) {
-        out[t] = convolve(taps, {values[t], values[t + 1], values[t + 2], values[t + 3]});
+        out[t] = silu(dot(taps, {values[t], values[t + 1], values[t + 2], values[t + 3]}));
       }
     }
   };
@@ -206,13 +207,16 @@ class PrepareBlock {
     const int token = lane_ % kChunk;
     const float beta_input =
         place_.has(token) ? op_.projected.row(place_.row(token))[op_.shape.beta_column() + head] : -INFINITY;
-    const Inputs value_inputs = fetch_inputs(conv_head(op_.shape, Value, head));
-    if (op_.shape.channel_decay()) multiply_decay_up(head);
+    const Inputs value_inputs = fetch_inputs(Heads{key_head_, head}.conv(op_.shape, Value));
+    const bool by_channel = op_.shape.channel_decay();
+    const float bias = op_.weights.decay_bias[by_channel ? head * kDim + channel_ : head];
+    const float rate = op_.weights.decay_rate[head];
+    if (by_channel) multiply_decay_up(head);
     Tokens tokens;
     value_inputs.convolve_into(tokens);
     write_row(chunk.values, channel_, tokens);
 
-    compute_decays(head, tokens);
+    compute_decays(head, bias, rate, tokens);
     spread_decays(tokens, chunk);
     __syncthreads();
     for (int level = warp_; level < kLevels; level += kWarps) score_level(level);
@@ -226,36 +230,45 @@ class PrepareBlock {
     const int rank = op_.shape.decay_rank;
     const int channel = warp_ * kWarp + lane_ / 4;
     const Bf16* up = static_cast<const Bf16*>(op_.weights.decay_up) + (head * kDim + channel) * rank;
+    constexpr int kSteps = kMaxDecayRank / 32;
+    uint4 weights[kSteps][kWarp / 8];
 #pragma unroll
-    for (int tile = 0; tile < kWarp; tile += 16) {
-      float sums[2][4] = {};
+    for (int step = 0; step < kSteps; ++step) {
+      const int column = min(step * 32 + lane_ % 4 * 8, rank - 8);  // past the rank, the input is zero
 #pragma unroll
-      for (int first = 0; first < kMaxDecayRank; first += 32) {
-        const int column = first + lane_ % 4 * 8;
-        const uint4 top = column < rank ? load<uint4>(up + tile * rank + column) : uint4{};
-        const uint4 bottom = column < rank ? load<uint4>(up + (tile + 8) * rank + column) : uint4{};
+      for (int i = 0; i < kWarp / 8; ++i) weights[step][i] = load<uint4>(up + (i * 8 * rank + column));
+    }
+    __syncwarp();  // keeps all loads ahead of the first use
+
+    float sums[2][2][4] = {};  // by 16 channels and 8 tokens
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const auto input = load<uint4>(&shared_.decay_input[half * kHalf + lane_ / 4][column]);
-          mma_bf16(sums[half], {top.x, bottom.x, top.y, bottom.y}, input.x, input.y);
-          mma_bf16(sums[half], {top.z, bottom.z, top.w, bottom.w}, input.z, input.w);
-        }
-      }
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int token = half * kHalf + lane_ % 4 * 2;
-        store(&shared_.decay_sums[channel + tile][token], float2{sums[half][0], sums[half][1]});
-        store(&shared_.decay_sums[channel + tile + 8][token], float2{sums[half][2], sums[half][3]});
+        const auto input =
+            load<uint4>(&shared_.decay_input[half * kHalf + lane_ / 4][step * 32 + lane_ % 4 * 8]);
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) {
+          const uint4& top = weights[step][2 * tile];
+          const uint4& bottom = weights[step][2 * tile + 1];
+          mma_bf16(sums[tile][half], {top.x, bottom.x, top.y, bottom.y}, input.x, input.y);
+          mma_bf16(sums[tile][half], {top.z, bottom.z, top.w, bottom.w}, input.z, input.w);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWarp / 8; ++i) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float* pair = &sums[i / 2][half][i % 2 * 2];
+        store(&shared_.decay_sums[channel + 8 * i][half * kHalf + lane_ % 4 * 2], float2{pair[0], pair[1]});
       }
     }
     __syncwarp();
   }
 
-  __device__ __forceinline__ void compute_decays(int head, Tokens& decays) const {
-    const bool by_channel = op_.shape.channel_decay();
-    const float bias = op_.weights.decay_bias[by_channel ? head * kDim + channel_ : head];
-    const float rate = op_.weights.decay_rate[head];
-    if (by_channel) {
+  __device__ __forceinline__ void compute_decays(int head, float bias, float rate, Tokens& decays) const {
+    if (op_.shape.channel_decay()) {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) decays[t] = shared_.decay_sums[channel_][t];
     } else {
@@ -359,6 +372,7 @@ class PrepareBlock {
   const DeltaRuleOp& op_;
   const Slab& slab_;
   Shared<kDim>& shared_ = *dynamic_shared<Shared<kDim>>();
+  const int key_head_ = static_cast<int>(blockIdx.x);
   const int number_ = slab_.first + static_cast<int>(blockIdx.y);
   const Place place_{step_, number_};
   const int channel_ = static_cast<int>(threadIdx.x);
@@ -369,7 +383,8 @@ class PrepareBlock {
 };
 
 template <int kDim>
-__global__ void __launch_bounds__(kDim, 4) delta_prepare_kernel(StepView step, DeltaRuleOp op, Slab slab) {
+__global__ void __launch_bounds__(kDim, 384 / kDim)
+    delta_prepare_kernel(StepView step, DeltaRuleOp op, Slab slab) {
   wait_for_predecessor();
   PrepareBlock<kDim>(step, op, slab).run();
 }

@@ -1,8 +1,9 @@
 // Reply rows: one block for each sequence and value head, with the state in its registers. Whatever does not
 // depend on this step's rows happens while the input projection is still running.
 
-#include "backend/cuda/delta_rule/formulas.cuh"
+#include "backend/cuda/delta_rule/heads.cuh"
 #include "backend/cuda/delta_rule/kernels.h"
+#include "backend/cuda/delta_rule/state_tile.cuh"
 #include "backend/cuda/launch.cuh"
 
 namespace bellows::cuda::delta {
@@ -25,123 +26,66 @@ template <int kDim>
 struct alignas(16) Shared {
   static constexpr int kRankStride = kMaxDecayRank + 8;  // spreads rows over the banks
 
-  float inputs[kHistory + kRows][kParts][kDim];
-  float4 taps[kParts][kDim];
+  // Filled before the wait. Even single values are kept here, because the state needs the registers.
   Bf16 decay_up[kDim][kRankStride];
+  float taps[kParts][DeltaShape::kConvTaps][kDim];
+  float decay_bias[kDim];
+  float norm[kDim];
+  float* ring_entries[kRows][kParts];  // where each row's inputs go, or null
+  LogRow<kDim>* log;
+  float decay_rate;
+
+  alignas(16) float inputs[kHistory + kRows][kParts][kDim];
   float decay_input[kRows][kRankStride];
+  float gate[kRows][kDim];
+  float beta[kRows];
+
   LogRow<kDim> rows[kRows];
   float query[kRows][kDim];
-  float gate[kRows][kDim];
-  float output[kRows][kDim];
-  float beta[kRows];
+  float own_score[kRows];       // k q
+  float recalled[kRows][kDim];  // S q, before the row's own u is added to S
 };
 static_assert(sizeof(Shared<128>) <= kPortableSharedBytes);
-
-/// A thread's share of S: four value channels, and every eighth run of four key channels.
-template <int kDim>
-class StateTile {
- public:
-  __device__ void read(const float* state, bool present) {
-    each([&](float4& cell, int value, int key) {
-      cell = present ? load<float4>(state + (first_value_ + value) * kDim + key) : float4{};
-    });
-  }
-
-  __device__ void write(float* state) {
-    each([&](float4& cell, int value, int key) { store(state + (first_value_ + value) * kDim + key, cell); });
-  }
-
-  /// S = S diag(factors). Never fused with add(), so that a fold repeats the first pass bit for bit.
-  __device__ void decay(const float* factors) {
-    each([&](float4& cell, int /*value*/, int key) {
-      const auto by = load<float4>(factors + key);
-      cell = {__fmul_rn(cell.x, by.x), __fmul_rn(cell.y, by.y), __fmul_rn(cell.z, by.z),
-              __fmul_rn(cell.w, by.w)};
-    });
-  }
-
-  /// S += u k^T
-  __device__ void add(float4 u, const float* k) {
-    const float factors[] = {u.x, u.y, u.z, u.w};
-    each([&](float4& cell, int value, int key) {
-      const auto by = load<float4>(k + key);
-      const float factor = factors[value];
-      cell = {fmaf(factor, by.x, cell.x), fmaf(factor, by.y, cell.y), fmaf(factor, by.z, cell.z),
-              fmaf(factor, by.w, cell.w)};
-    });
-  }
-
-  /// This thread's channels of S x.
-  __device__ float4 times(const float* x) {
-    float sums[4] = {};
-    each([&](float4& cell, int value, int key) {
-      sums[value] = add_dot(sums[value], cell, load<float4>(x + key));
-    });
-    return {warp_sum<kLanes>(sums[0]), warp_sum<kLanes>(sums[1]), warp_sum<kLanes>(sums[2]),
-            warp_sum<kLanes>(sums[3])};
-  }
-
-  __device__ float4 own_channels(const float* vector) const { return load<float4>(vector + first_value_); }
-
-  __device__ void write_own_channels(float* vector, float4 channels) const {
-    if (first_key_ == 0) store(vector + first_value_, channels);
-  }
-
- private:
-  static constexpr int kLanes = 8;
-  static constexpr int kRuns = kDim / (4 * kLanes);
-
-  template <typename Visit>
-  __device__ __forceinline__ void each(const Visit& visit) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-      for (int value = 0; value < 4; ++value) visit(cells_[value][run], value, run * 4 * kLanes + first_key_);
-    }
-  }
-
-  float4 cells_[4][kRuns];
-  int first_value_ = static_cast<int>(threadIdx.x) / kLanes * 4;
-  int first_key_ = static_cast<int>(threadIdx.x) % kLanes * 4;
-};
 
 template <int kDim>
 class ReplyBlock {
  public:
-  __device__ ReplyBlock(const StepView& step, const DeltaRuleOp& op, const SequenceSpan& span)
-      : op_(op),
-        span_(span),
-        stored_(step.cache_row<float>(span, op.cache.state, head_)),
-        log_(step.cache_row<LogRow<kDim>>(span, op.cache.log, head_)) {
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      conv_heads_[part] = conv_head(op.shape, part, head_);
-      rings_[part] = step.cache_row<float>(span, op.cache.conv, conv_heads_[part]);
+  __device__ ReplyBlock(const DeltaRuleOp& op, const SequenceSpan& span) : op_(op), span_(span) {}
+
+  /// Needs nothing from this step's earlier kernels.
+  __device__ __forceinline__ void prepare(const StepView& step) {
+    auto* stored = step.cache_row<float>(span_, op_.cache.state, heads_.value);
+    auto* log = step.cache_row<LogRow<kDim>>(span_, op_.cache.log, heads_.value);
+    if (span_.rows > 0) {
+      if (op_.shape.channel_decay()) fetch_decay_up();
+      fetch_parameters(step, log);
     }
+    fetch_log(log);
+    state_.read(stored, span_.position > span_.pending);
+    finish_copies();
+    if (span_.pending == 0) return;
+#pragma unroll 1
+    for (int row = 0; row < span_.pending; ++row) {
+      state_.decay(shared_.rows[row].decay);
+      state_.add(shared_.rows[row].value, shared_.rows[row].key);
+    }
+    state_.write(stored);
   }
 
-  __device__ __forceinline__ void run() {
-    state_.read(stored_, span_.position > span_.pending);
-    fetch_log();
-    if (span_.rows > 0) fetch_weights_and_history();
-    finish_copies();
-    fold();
-
-    wait_for_predecessor();
-    if (span_.rows == 0) return;
-    fetch_rows();
+  __device__ __forceinline__ void run_rows() {
+    if (row_ < span_.rows) fetch_row();
     finish_copies();
     compute_decays();
-    convolve_rows();
+    if (warp_has_rows()) convolve_query_and_key();
+    if (row_from_end() < span_.rows) convolve_value(row_from_end());
     __syncthreads();
     recur();
     __syncthreads();
-    write_output();
-    write_history();
+    if (warp_has_rows()) write_output();
+    if (row_from_end() < span_.rows) write_log(row_from_end());
   }
 
  private:
-  static constexpr int kWarps = kThreads<kDim> / kWarp;
   static constexpr int kRowLanes = kDim / 4;
 
   static __device__ void finish_copies() {
@@ -150,201 +94,215 @@ class ReplyBlock {
     __syncthreads();
   }
 
-  __device__ void fetch_log() {
-    constexpr int kPieces = sizeof(LogRow<kDim>) / sizeof(float4);
-    for (int piece = thread_; piece < span_.pending * kPieces; piece += kThreads<kDim>) {
-      copy_async(reinterpret_cast<float4*>(shared_.rows) + piece, reinterpret_cast<float4*>(log_) + piece);
-    }
-  }
-
-  __device__ void fetch_weights_and_history() {
-    const int position = span_.position - kHistory + row_;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      if (thread_ < kDim) {
-        const int channel = conv_heads_[part] * kDim + thread_;
-        copy_async(&shared_.taps[part][thread_], op_.weights.conv + channel * DeltaShape::kConvTaps);
-      }
-      if (row_ < kHistory) {
-        copy_async(&shared_.inputs[row_][part][column_], ring_entry(part, max(position, 0)), position >= 0);
-      }
-    }
-
+  /// With zeros past the rank.
+  __device__ void fetch_decay_up() {
     constexpr int kLanes = kMaxDecayRank / 8;
     const int rank = op_.shape.decay_rank;
     const int column = thread_ % kLanes * 8;
-    for (int channel = thread_ / kLanes; channel < kDim && column < rank;
-         channel += kThreads<kDim> / kLanes) {
-      copy_async(&shared_.decay_up[channel][column],
-                 static_cast<const Bf16*>(op_.weights.decay_up) + (head_ * kDim + channel) * rank + column);
-    }
-
-    rate_ = op_.weights.decay_rate[head_];
-    norm_ = load<float4>(op_.weights.norm + column_);
+    const Bf16* up =
+        static_cast<const Bf16*>(op_.weights.decay_up) + heads_.value * kDim * rank + min(column, rank - 8);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      bias_[half] = op_.weights.decay_bias[rank > 0 ? head_ * kDim + decay_channel(half) : head_];
+    for (int first = 0; first < kDim; first += kThreads<kDim> / kLanes) {
+      const int channel = first + thread_ / kLanes;
+      copy_async(&shared_.decay_up[channel][column], up + channel * rank, column < rank);
     }
   }
 
-  __device__ void fold() {
-    if (span_.pending == 0) return;
-#pragma unroll 1
-    for (int row = 0; row < span_.pending; ++row) {
-      const LogRow<kDim>& logged = shared_.rows[row];
-      state_.decay(logged.decay);
-      state_.add(state_.own_channels(logged.value), logged.key);
+  /// Half of the block fetches the small weights, and the other half the convolution's history.
+  __device__ void fetch_parameters(const StepView& step, LogRow<kDim>* log) {
+    if (thread_ >= kDim) return fetch_history(step, row_ - kRows / 2);
+    const DeltaWeights& weights = op_.weights;
+    float4 taps[kParts];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const int channel = heads_.conv(op_.shape, part) * kDim + thread_;
+      taps[part] = load<float4>(weights.conv + channel * DeltaShape::kConvTaps);
     }
-    state_.write(stored_);
+    const float bias =
+        weights.decay_bias[op_.shape.channel_decay() ? heads_.value * kDim + thread_ : heads_.value];
+    const float norm = weights.norm[thread_];
+    const float rate = weights.decay_rate[heads_.value];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      shared_.taps[part][0][thread_] = taps[part].x;
+      shared_.taps[part][1][thread_] = taps[part].y;
+      shared_.taps[part][2][thread_] = taps[part].z;
+      shared_.taps[part][3][thread_] = taps[part].w;
+    }
+    shared_.decay_bias[thread_] = bias;
+    shared_.norm[thread_] = norm;
+    if (thread_ > 0) return;
+    shared_.decay_rate = rate;
+    shared_.log = log;
   }
 
-  __device__ void fetch_rows() {
-    if (row_ >= span_.rows) return;
+  /// The ring is long enough that no new row replaces an entry which another block may still be reading.
+  __device__ void fetch_history(const StepView& step, int part) {
+    if (part >= kParts) return;
+    auto* ring = step.cache_row<float>(span_, op_.cache.conv, heads_.conv(op_.shape, part));
+    const auto entry = [&](int position) { return ring + position % op_.cache.conv_ring() * kDim; };
+#pragma unroll
+    for (int i = 0; i < kHistory; ++i) {
+      const int position = span_.position - kHistory + i;
+      copy_async(&shared_.inputs[i][part][column_], entry(max(position, 0)) + column_, position >= 0);
+    }
+    if (const int row = column_ / 4; row < kRows) {
+      shared_.ring_entries[row][part] = keeps_history(part) ? entry(span_.position + row) : nullptr;
+    }
+  }
+
+  __device__ void fetch_log(const LogRow<kDim>* log) {
+    if (row_ >= span_.pending) return;
+    copy_async(&shared_.rows[row_].decay[column_], &log[row_].decay[column_]);
+    copy_async(&shared_.rows[row_].key[column_], &log[row_].key[column_]);
+    copy_async(&shared_.rows[row_].value[column_], &log[row_].value[column_]);
+  }
+
+  __device__ void fetch_row() {
     const DeltaShape& shape = op_.shape;
     const float* projected = op_.projected.row(span_.first_row + row_);
+    const float beta = projected[shape.beta_column() + heads_.value];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       copy_async(&shared_.inputs[kHistory + row_][part][column_],
-                 projected + conv_heads_[part] * kDim + column_);
+                 projected + (heads_.conv(shape, part) * kDim + column_));
     }
-    copy_async(&shared_.gate[row_][column_], projected + shape.gate_column() + head_ * kDim + column_);
+    copy_async(&shared_.gate[row_][column_],
+               projected + (shape.gate_column() + heads_.value * kDim + column_));
+    if (shape.channel_decay()) {
 #pragma unroll
-    for (int first = 0; first < kMaxDecayRank; first += kDim) {
-      const int column = first + column_;
-      if (column < shape.decay_rank) {
-        copy_async(&shared_.decay_input[row_][column], projected + shape.decay_column() + column);
+      for (int first = 0; first < kMaxDecayRank; first += kDim) {
+        const int column = first + column_;
+        const bool present = column < shape.decay_rank;
+        copy_async(&shared_.decay_input[row_][column],
+                   projected + (shape.decay_column() + (present ? column : 0)), present);
       }
+    } else if (column_ == 0) {
+      shared_.decay_input[row_][0] = projected[shape.decay_column() + heads_.value];
     }
-    if (column_ == 0) {
-      const float beta = projected[shape.beta_column() + head_];
-      if (!shape.channel_decay()) shared_.decay_input[row_][0] = projected[shape.decay_column() + head_];
-      shared_.beta[row_] = sigmoid(beta);
-    }
+    if (column_ == 0) shared_.beta[row_] = beta;
   }
 
-  /// Each warp multiplies 16 channels of decay_up by all rows. Rows that are not there spoil only their own
-  /// sums.
+  /// Each warp multiplies 16 channels of decay_up by all rows. Absent rows spoil only their own sums.
   __device__ void compute_decays() {
-    const int place = lane_ % 4;
-    float sums[4] = {};
-#pragma unroll 4
-    for (int first = 0; first < op_.shape.decay_rank; first += 16) {
-      uint32_t up[4];
-      load_matrices(up, &shared_.decay_up[warp_ * 16 + lane_ % 16][first + lane_ / 16 * 8]);
-      const auto low = load<float2>(&shared_.decay_input[lane_ / 4][first + 2 * place]);
-      const auto high = load<float2>(&shared_.decay_input[lane_ / 4][first + 2 * place + 8]);
-      mma_bf16(sums, up, pack_bf16(low.x, low.y), pack_bf16(high.x, high.y));
+    const int lane = thread_ % kWarp;
+    const int first_channel = thread_ / kWarp * 16;
+    const int pair = lane % 4 * 2;
+    float sums[2][4] = {};  // two chains halve the latency
+    if (op_.shape.channel_decay()) {
+#pragma unroll
+      for (int first = 0; first < kMaxDecayRank; first += 16) {
+        uint32_t up[4];
+        load_matrices(up, &shared_.decay_up[first_channel + lane % 16][first + lane / 16 * 8]);
+        const auto low = load<float2>(&shared_.decay_input[lane / 4][first + pair]);
+        const auto high = load<float2>(&shared_.decay_input[lane / 4][first + pair + 8]);
+        mma_bf16(sums[first / 16 % 2], up, pack_bf16(low.x, low.y), pack_bf16(high.x, high.y));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[0][i] = shared_.decay_input[pair + i % 2][0];
     }
+    const auto channel = [&](int i) { return first_channel + i / 2 * 8 + lane / 4; };
+    float factors[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = 2 * place + i % 2;
-      const float input = op_.shape.channel_decay() ? sums[i] : shared_.decay_input[row][0];
-      const float factor = decay_factor(input + bias_[i / 2], rate_);
-      shared_.rows[row].decay[decay_channel(i / 2)] = factor;
+      factors[i] = decay_factor(sums[0][i] + sums[1][i] + shared_.decay_bias[channel(i)], shared_.decay_rate);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) shared_.rows[pair + i % 2].decay[channel(i)] = factors[i];
+  }
+
+  __device__ float4 convolved(int row, int part) const {
+    float4 sum = {};
+#pragma unroll
+    for (int tap = 0; tap < DeltaShape::kConvTaps; ++tap) {
+      sum = multiply_add(own(shared_.taps[part][tap]), own(shared_.inputs[row + tap][part]), sum);
+    }
+    return {silu(sum.x), silu(sum.y), silu(sum.z), silu(sum.w)};
+  }
+
+  __device__ void convolve_query_and_key() {
+    const float4 q = convolved(row_, Query);
+    const float4 k = convolved(row_, Key);
+    const float for_query = query_scale<kDim>(warp_sum<kRowLanes>(dot(q, q)));
+    const float for_key = key_scale(warp_sum<kRowLanes>(dot(k, k)));
+    const float score = warp_sum<kRowLanes>(dot(q, k));
+    store(&shared_.query[row_][column_], for_query * q);
+    store(&shared_.rows[row_].key[column_], for_key * k);
+    if (column_ == 0) shared_.own_score[row_] = score * for_query * for_key;
+  }
+
+  __device__ void convolve_value(int row) {
+    store(&shared_.rows[row].value[column_], convolved(row, Value));
+    if (column_ == 0) shared_.beta[row] = sigmoid(shared_.beta[row]);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      float* entry = shared_.ring_entries[row][part];
+      if (entry != nullptr) store(entry + column_, own(shared_.inputs[kHistory + row][part]));
     }
   }
 
-  /// A warp takes one row's q, k or v at a time.
-  __device__ void convolve_rows() {
-    constexpr int kChannels = kDim / kWarp;
-#pragma unroll 1
-    for (int task = warp_; task < span_.rows * kParts; task += kWarps) {
-      const int row = task / kParts;
-      const int part = task % kParts;
-      float values[kChannels];
-      float squares = 0;
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) {
-        const int channel = i * kWarp + lane_;
-        const auto input = [&](int tap) { return shared_.inputs[row + tap][part][channel]; };
-        values[i] = convolve(shared_.taps[part][channel], {input(0), input(1), input(2), input(3)});
-        squares = fmaf(values[i], values[i], squares);
-      }
-      squares = warp_sum(squares);
-      const float scale = part == Query ? query_scale<kDim>(squares)
-                          : part == Key ? key_scale(squares)
-                                        : 1.0F;
-      LogRow<kDim>& waiting = shared_.rows[row];
-      float* result = part == Query ? shared_.query[row] : part == Key ? waiting.key : waiting.value;
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) result[i * kWarp + lane_] = values[i] * scale;
-    }
-  }
-
+  /// The last row's u is only logged: nothing here reads the state after it.
   __device__ void recur() {
 #pragma unroll 1
-    for (int row = 0; row < span_.rows; ++row) {
-      const LogRow<kDim>& current = shared_.rows[row];
-      const float beta = shared_.beta[row];
-      const float4 v = state_.own_channels(current.value);
+    for (int row = 0;; ++row) {
+      LogRow<kDim>& current = shared_.rows[row];
       state_.decay(current.decay);
-      const float4 known = state_.times(current.key);
-      const float4 u = {beta * (v.x - known.x), beta * (v.y - known.y), beta * (v.z - known.z),
-                        beta * (v.w - known.w)};
-      state_.add(u, current.key);
-      state_.write_own_channels(shared_.output[row], state_.times(shared_.query[row]));
-      state_.write_own_channels(log_[row].value, u);
+      const float product = state_.times(current.key, shared_.query[row]);
+      if (state_.has_query()) {
+        shared_.recalled[row][state_.channel()] = product;
+      } else {
+        float& value = current.value[state_.channel()];
+        value = shared_.beta[row] * (value - product);
+      }
+      if (row == span_.rows - 1) return;
+      __syncwarp();
+      state_.add(current.value, current.key);
     }
   }
 
   __device__ void write_output() {
-    const auto output = load<float4>(&shared_.output[row_][column_]);
+    const float4 output =
+        own(shared_.recalled[row_]) + shared_.own_score[row_] * own(shared_.rows[row_].value);
+    const float4 factors = output_factors(own(shared_.norm), own(shared_.gate[row_]));
     const float scale = output_scale<kDim>(warp_sum<kRowLanes>(dot(output, output)), op_.shape.norm_eps);
-    if (row_ >= span_.rows) return;
-    store(op_.out.row<Bf16>(span_.first_row + row_) + head_ * kDim + column_,
-          gated_output(output, scale, norm_, load<float4>(&shared_.gate[row_][column_])));
+    Bf16* out = op_.out.row<Bf16>(span_.first_row + row_) + (heads_.value * kDim + column_);
+    if (row_ < span_.rows) store_bf16(out, scale * output * factors);
   }
 
-  /// The ring is long enough that these entries are not the ones which other blocks may still be reading.
-  __device__ void write_history() {
-    if (row_ >= span_.rows) return;
-    store(&log_[row_].decay[column_], load<float4>(&shared_.rows[row_].decay[column_]));
-    store(&log_[row_].key[column_], load<float4>(&shared_.rows[row_].key[column_]));
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      if (!keeps_history(op_.shape, part, head_)) continue;
-      store(ring_entry(part, span_.position + row_),
-            load<float4>(&shared_.inputs[kHistory + row_][part][column_]));
-    }
+  __device__ void write_log(int row) {
+    LogRow<kDim>& logged = shared_.log[row];
+    store(&logged.decay[column_], own(shared_.rows[row].decay));
+    store(&logged.key[column_], own(shared_.rows[row].key));
+    store(&logged.value[column_], own(shared_.rows[row].value));
   }
 
-  __device__ float* ring_entry(int part, int position) const {
-    return rings_[part] + position % op_.cache.conv_ring() * kDim + column_;
-  }
-
-  __device__ int decay_channel(int half) const { return warp_ * 16 + half * 8 + lane_ / 4; }
+  __device__ float4 own(const float* vector) const { return load<float4>(vector + column_); }
+  __device__ bool warp_has_rows() const { return thread_ / kWarp * (kWarp / kRowLanes) < span_.rows; }
+  /// Gives work to the last warps, which are idle when the rows are few.
+  __device__ int row_from_end() const { return kRows - 1 - row_; }
 
   const DeltaRuleOp& op_;
-  const SequenceSpan span_;
+  const SequenceSpan& span_;
   Shared<kDim>& shared_ = *dynamic_shared<Shared<kDim>>();
-  const int head_ = static_cast<int>(blockIdx.x);
+  const Heads heads_ = block_heads();
   const int thread_ = static_cast<int>(threadIdx.x);
-  const int warp_ = thread_ / kWarp;
-  const int lane_ = thread_ % kWarp;
-  const int row_ = thread_ / kRowLanes;  // in copies and in the output, a thread has four channels of one row
-  const int column_ = thread_ % kRowLanes * 4;
-
-  float* stored_;
-  LogRow<kDim>* log_;
-  int conv_heads_[kParts];
-  float* rings_[kParts];
-
+  // Outside the recurrence, a thread has four channels of one row.
+  const int row_ = static_cast<int>(threadIdx.x / kRowLanes);
+  const int column_ = static_cast<int>(threadIdx.x % kRowLanes * 4);
   StateTile<kDim> state_;
-  float rate_ = 0;
-  float bias_[2] = {};
-  float4 norm_ = {};
 };
 
 template <int kDim>
 __global__ void __launch_bounds__(kThreads<kDim>, 2) delta_reply_kernel(StepView step, DeltaRuleOp op) {
   release_successor();
-  SequenceSpan span = step.spans[blockIdx.y];
+  SequenceSpan span = step.spans[blockIdx.z];
   if (step.row_class == RowClass::Prompt) span.rows = 0;
-  if (span.rows == 0 && span.pending == 0) {
-    wait_for_predecessor();
-    return;
-  }
-  ReplyBlock<kDim>(step, op, span).run();
+  if (span.rows == 0 && span.pending == 0) return wait_for_predecessor();
+  ReplyBlock<kDim> block(op, span);
+  block.prepare(step);
+  wait_for_predecessor();
+  if (span.rows > 0) block.run_rows();
 }
 
 }  // namespace
@@ -352,7 +310,7 @@ __global__ void __launch_bounds__(kThreads<kDim>, 2) delta_reply_kernel(StepView
 void fold_and_reply(const Context& context, const StepView& step, const DeltaRuleOp& op) {
   with_head_dim(op.shape, [&](auto dim) {
     constexpr int kDim = dim();
-    const Grid grid{dim3(op.shape.value_heads, step.sequences), dim3(kThreads<kDim>), sizeof(Shared<kDim>)};
+    const Grid grid{head_blocks(op.shape, step.sequences), dim3(kThreads<kDim>), sizeof(Shared<kDim>)};
     launch(context, delta_reply_kernel<kDim>, grid, step, op);
   });
 }

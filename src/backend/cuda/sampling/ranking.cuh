@@ -1,8 +1,9 @@
 #pragma once
 
-// One block answers questions about a row's ranking without sorting the row. A histogram of counts and
-// weights narrows a range of keys until its tokens fit in shared memory, and only those are sorted. All sums
-// are of integers, so the order of the atomic additions does not matter.
+// One block answers questions about a row's ranking without sorting the row. Most answers lie among the first
+// few tokens, which are sorted in shared memory. For the others, histograms of counts and weights narrow a
+// range of keys until its tokens are few enough to sort. All sums are of integers, so their order does not
+// matter.
 
 #include <cfloat>
 
@@ -76,48 +77,47 @@ class Ranking {
     uint32_t key_count;
   };
 
-  /// `first` is the row's least key, and no question concerns a key past `last`, which may be kNoKey.
-  __device__ Ranking(Memory& memory, const RowLogits& row, Key first, Key last)
+  /// `first` is the row's least key. The keys up to `head_end` are likely to be few, and are tried first.
+  __device__ Ranking(Memory& memory, const RowLogits& row, Key first, Key head_end)
       : memory_(memory), row_(row), top_logit_(logit_of(first)) {
     constexpr float kWeightlessDepth = 23;  // 2^32 exp(-23) rounds to 0
-    whole_ = {first, earlier(last, key_at_depth(kWeightlessDepth))};
-    expected_count_ = last == kNoKey ? UINT32_MAX : 0;
+    whole_ = {first, key_at_depth(kWeightlessDepth)};
+    head_ = {first, earlier(head_end, whole_.last)};
   }
 
   /// The shortest prefix that meets the goal. If none does, only the weight of all tokens.
   __device__ __forceinline__ Prefix find(const Goal& goal) {
-    Range range = whole_;
+    Range range = head_;
     Tally before = {};
-    uint32_t count = expected_count_;
-    while (true) {
-      if (count <= kSortable) {
-        if (range == sorted_range_ || sort(range)) break;
-        // Only a hope for the whole range can fail: the counts of its parts are exact.
-        expected_count_ = UINT32_MAX;
+    for (bool few = true;;) {
+      if (few) {
+        if (range == sorted_range_ || sort(range)) {
+          const Spot spot = locate(sorted_count_, before, goal, [&](int i) { return sorted_tally(i); });
+          if (spot.index < sorted_count_) return {token_of(memory_.sorted[spot.index]), spot.through.weight};
+          if (range == whole_) return {.weight = spot.through.weight};
+        }
+        range = whole_;  // The head was too long or too short. A bin is neither.
       }
       if (range != binned_range_) fill_bins(range);
-      const Spot spot = locate(kBins, before, goal, [&](int i) {
-        const Bin& bin = memory_.bins[i];
-        return Tally{uint64_t{bin.weight_high} << 32 | bin.weight_low, bin.count};
-      });
+      const Spot spot = locate(kBins, before, goal, [&](int i) { return bin_tally(i); });
       if (spot.index == kBins) return {.weight = spot.through.weight};
       range = range.bin(spot.index);
       before = spot.before;
-      count = spot.through.count - spot.before.count;
+      few = spot.through.count - spot.before.count <= kSortable;
     }
-    const Spot spot = locate(sorted_count_, before, goal,
-                             [&](int i) { return Tally{weight(logit_of(memory_.sorted[i])), 1}; });
-    return {token_of(memory_.sorted[min(spot.index, sorted_count_ - 1)]), spot.through.weight};
   }
 
   /// The weight of the tokens that each weigh at least `share` of the first.
   __device__ __forceinline__ uint64_t weight_of_heavy(float share) {
-    const auto least = static_cast<uint64_t>(ceilf(share * kFullWeight));
+    const float least = share * kFullWeight;
     const float depth = 1 - __logf(share);  // with room for rounding
     Tally own = {};
-    visit({whole_.first, earlier(whole_.last, key_at_depth(depth))}, [&](Key /*key*/, float logit) {
-      const uint64_t token_weight = weight(logit);
-      if (token_weight >= least) own.weight += token_weight;
+    visit_groups(earlier(whole_.last, key_at_depth(depth)), [&](const Batch& batch) {
+#pragma unroll
+      for (const float logit : batch.logits) {
+        const float token_weight = weight(logit);
+        own.weight += static_cast<uint64_t>(token_weight >= least ? token_weight : 0.0F);
+      }
     });
     return locate(kRankingThreads, {}, {}, [&](int /*thread*/) { return own; }).through.weight;
   }
@@ -145,9 +145,18 @@ class Ranking {
     return make_key(fmaxf(top_logit_ - depth * row_.temperature, -FLT_MAX), kLastToken);
   }
 
-  [[nodiscard]] __device__ uint64_t weight(float logit) const {
-    if (logit == top_logit_) return kFullWeight;
-    return __float2ull_rn(exp2_fast((logit - top_logit_) * exponent_scale_) * kFullWeight);
+  /// A whole number, or NaN for NaN.
+  [[nodiscard]] __device__ float weight(float logit) const {
+    return rintf(exp2_fast((logit - top_logit_) * exponent_scale_) * kFullWeight);
+  }
+
+  [[nodiscard]] __device__ Tally sorted_tally(int i) const {
+    return {static_cast<uint64_t>(weight(logit_of(memory_.sorted[i]))), 1};
+  }
+
+  [[nodiscard]] __device__ Tally bin_tally(int i) const {
+    const Bin& bin = memory_.bins[i];
+    return {uint64_t{bin.weight_high} << 32 | bin.weight_low, bin.count};
   }
 
   /// Lists the groups that may hold a key up to `last`, and returns their number.
@@ -162,34 +171,55 @@ class Ranking {
     return static_cast<int>(memory_.group_count);
   }
 
-  /// Calls work(key, logit), in some thread, for each token in the range. Starts and ends with a barrier.
+  /// A thread's four logits of each of four groups, loaded at once. NaN stands for a token that is not there.
+  struct Batch {
+    int slot;  // of the first group in the list
+    float logits[16];
+  };
+
+  [[nodiscard]] __device__ Token token_at(int slot, int i) const {
+    return memory_.groups[slot + i / 4 * kWarps] * kGroupTokens + thread_ % kWarp * 4 + i % 4;
+  }
+
+  /// Shares out the groups that may hold a key up to `last`. Starts and ends with a barrier.
   template <typename Work>
-  __device__ __forceinline__ void visit(const Range& range, const Work& work) {
-    constexpr int kLoads = 4;  // in flight
-    const int groups = list_groups(range.last);
-    const float highest = logit_of(range.first);
-    const float lowest = logit_of(range.last);
-    for (int slot = thread_ / kWarp; slot < groups; slot += kLoads * kWarps) {
-      Token firsts[kLoads];
-      float4 quads[kLoads] = {};
+  __device__ __forceinline__ void visit_groups(Key last, const Work& work) {
+    const int groups = list_groups(last);
+    for (int slot = thread_ / kWarp; slot < groups; slot += 4 * kWarps) {
+      Batch batch{.slot = slot};
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const int own = slot + i * kWarps;
-        firsts[i] = own < groups ? memory_.groups[own] * kGroupTokens + thread_ % kWarp * 4 : row_.candidates;
-        if (firsts[i] < row_.candidates) quads[i] = load<float4>(row_.logits + firsts[i]);
+      for (int i = 0; i < 16; i += 4) {
+        const Token first = slot + i / 4 * kWarps < groups ? token_at(slot, i) : row_.candidates;
+        const int left = row_.candidates - first;
+        const auto quad = load<float4>(row_.logits + (left > 0 ? first : 0));
+        batch.logits[i] = left > 0 ? quad.x : NAN;
+        batch.logits[i + 1] = left > 1 ? quad.y : NAN;
+        batch.logits[i + 2] = left > 2 ? quad.z : NAN;
+        batch.logits[i + 3] = left > 3 ? quad.w : NAN;
       }
-#pragma unroll
-      for (int i = 0; i < 4 * kLoads; ++i) {
-        const float4& quad = quads[i / 4];
-        const float logit = i % 4 == 0 ? quad.x : i % 4 == 1 ? quad.y : i % 4 == 2 ? quad.z : quad.w;
-        // The comparisons of floats are cheap, and turn away most tokens.
-        if (logit > highest || logit < lowest) continue;
-        const Token token = firsts[i / 4] + i % 4;
-        const Key key = make_key(logit, token);
-        if (token < row_.candidates && key >= range.first && key <= range.last) work(key, logit);
-      }
+      work(batch);
     }
     __syncthreads();
+  }
+
+  /// Calls work(key, logit), in some thread, for each token in the range.
+  template <typename Work>
+  __device__ __forceinline__ void visit(const Range& range, const Work& work) {
+    const float highest = logit_of(range.first);
+    const float lowest = logit_of(range.last);
+    visit_groups(range.last, [&](const Batch& batch) {
+      // Most tokens are turned away without a branch. The rest are read again, from the cache.
+      uint32_t likely = 0;
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        likely |= batch.logits[i] <= highest && batch.logits[i] >= lowest ? 1U << i : 0U;
+      for (; likely != 0; likely &= likely - 1) {
+        const Token token = token_at(batch.slot, __ffs(static_cast<int>(likely)) - 1);
+        const float logit = row_.logits[token];
+        const Key key = make_key(logit, token);
+        if (key >= range.first && key <= range.last) work(key, logit);
+      }
+    });
   }
 
   __device__ __forceinline__ void fill_bins(const Range& range) {
@@ -197,7 +227,7 @@ class Ranking {
     const int shift = range.bin_shift();
     visit(range, [&](Key key, float logit) {
       Bin& bin = memory_.bins[(key - range.first) >> shift];
-      const uint64_t token_weight = weight(logit);
+      const auto token_weight = static_cast<uint64_t>(weight(logit));
       atomicAdd(&bin.count, 1U);
       const uint64_t sum = token_weight + atomicAdd(&bin.weight_low, static_cast<uint32_t>(token_weight));
       if (sum >> 32 != 0) atomicAdd(&bin.weight_high, static_cast<uint32_t>(sum >> 32));
@@ -212,8 +242,9 @@ class Ranking {
       const uint32_t slot = atomicAdd(&memory_.key_count, 1U);
       if (slot < kSortable) memory_.sorted[slot] = key;
     });
-    if (memory_.key_count > kSortable) return false;
-    sorted_range_ = range;
+    const bool fits = memory_.key_count <= kSortable;
+    sorted_range_ = fits ? range : Range{};
+    if (!fits) return false;
     sorted_count_ = static_cast<int>(memory_.key_count);
 
     // A bitonic network whose comparisons all point the same way, so that it needs no padding.
@@ -280,10 +311,10 @@ class Ranking {
   Memory& memory_;
   const RowLogits row_;
   const float top_logit_;
-  const float exponent_scale_ = 1.44269504F / row_.temperature;
+  const float exponent_scale_ = fminf(1.44269504F / row_.temperature, FLT_MAX);
   const int thread_ = static_cast<int>(threadIdx.x);
   Range whole_;
-  uint32_t expected_count_;  // in whole_
+  Range head_;
 
   // What shared memory holds.
   Range binned_range_;

@@ -65,11 +65,11 @@ struct DrawMemory {
   Ranking::Memory ranking;
   Key team_leaders[kTeams];
   Key first;  // of the whole row
-  Key last;   // the first top_k keys are no later than this
+  Key head_end;
 };
 
 /// Ranks the teams' leaders. If k teams have a key up to some bound, so do the first k tokens.
-__device__ void bound_ranking(DrawMemory& memory, const RowLogits& row, int top_k) {
+__device__ void bound_ranking(DrawMemory& memory, const RowLogits& row, int head_tokens) {
   constexpr int kLanes = kRankingThreads / kTeams;
   const int team = static_cast<int>(threadIdx.x) / kLanes;
   const int member = static_cast<int>(threadIdx.x) % kLanes;
@@ -81,7 +81,7 @@ __device__ void bound_ranking(DrawMemory& memory, const RowLogits& row, int top_
   }
   leader = warp_earliest<kLanes>(leader);
   if (member == 0) memory.team_leaders[team] = leader;
-  if (threadIdx.x == 0) memory.last = kNoKey;
+  if (threadIdx.x == 0) memory.head_end = kNoKey;
   __syncthreads();
 
   int ahead = 0;
@@ -91,7 +91,7 @@ __device__ void bound_ranking(DrawMemory& memory, const RowLogits& row, int top_
   const auto rank = static_cast<int>(warp_sum<kLanes>(static_cast<float>(ahead)));
   if (member == 0 && leader != kNoKey) {
     if (rank == 0) memory.first = leader;
-    if (rank == top_k - 1) memory.last = leader;
+    if (rank == head_tokens - 1) memory.head_end = leader;
   }
   __syncthreads();
 }
@@ -99,22 +99,25 @@ __device__ void bound_ranking(DrawMemory& memory, const RowLogits& row, int top_
 /// Each cut leaves a prefix, so all that passes from one to the next is its weight.
 __device__ Token draw(Ranking& ranking, const RowSampling& settings) {
   enum Stage : uint8_t { TopK, TopP, Draw };
-  Prefix prefix;
-  // A loop keeps one copy of the search, which runs from a cold instruction cache.
+  Prefix prefix{.weight = UINT64_MAX};
+  // A loop keeps one copy of each search, which runs from a cold instruction cache.
 #pragma unroll 1
-  for (int stage = TopK; stage <= Draw; ++stage) {
+  for (int stage = settings.top_k > 0 ? TopK : TopP; stage <= Draw; ++stage) {
+    if (stage == TopP && settings.top_p >= 1) continue;
+    const float min_p = stage == Draw ? fminf(fmaxf(settings.min_p, 0), 1) : 0;
+    if (stage != TopK && (min_p > 0 || prefix.weight == UINT64_MAX)) {
+      const uint64_t heavy = ranking.weight_of_heavy(min_p);
+      prefix.weight = heavy < prefix.weight ? heavy : prefix.weight;
+    }
+
     Goal goal;
     if (stage == TopK) {
-      if (settings.top_k > 0) goal.count = settings.top_k;
+      goal.count = settings.top_k;
     } else if (stage == TopP) {
-      if (settings.top_p >= 1) continue;
       const double share = static_cast<double>(settings.top_p) * static_cast<double>(prefix.weight);
       goal.weight = static_cast<uint64_t>(fmax(ceil(share), 1.0));
     } else {
-      const uint64_t heavy =
-          settings.min_p > 0 ? ranking.weight_of_heavy(fminf(settings.min_p, 1)) : UINT64_MAX;
-      goal.weight =
-          draw_below(settings.seed, settings.position, heavy < prefix.weight ? heavy : prefix.weight) + 1;
+      goal.weight = draw_below(settings.seed, settings.position, prefix.weight) + 1;
     }
     prefix = ranking.find(goal);
   }
@@ -133,10 +136,10 @@ __global__ void __launch_bounds__(kRankingThreads, 2)
   const RowSampling settings = op.rows[row];
   const RowLogits logits{op.logits.row(row), op.candidates, leaders + row * group_count(op.candidates),
                          settings.temperature};
-  bound_ranking(memory, logits, settings.top_k);
+  bound_ranking(memory, logits, settings.top_k > 0 ? min(settings.top_k, kTeams) : kTeams);
   Token token = token_of(memory.first);
   if (settings.temperature > 0 && fabsf(logit_of(memory.first)) < INFINITY) {
-    Ranking ranking(memory.ranking, logits, memory.first, memory.last);
+    Ranking ranking(memory.ranking, logits, memory.first, memory.head_end);
     token = draw(ranking, settings);
   }
   if (threadIdx.x == 0) op.tokens[row] = token;

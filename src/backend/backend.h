@@ -44,16 +44,17 @@ class Recording {
   virtual void replay() = 0;
 };
 
-/// Arithmetic and copies on one device, and no policy. Copies and ops join one queue and run in order; only
-/// synchronize() waits for them. One thread at a time may call a backend, except for the load functions.
-/// The ops' contracts are in backend/ops. They leave padding rows with arbitrary contents.
-class Backend {
- public:
-  virtual ~Backend() = default;
+/// Each side is device or pinned memory.
+struct Copy {
+  void* to = nullptr;
+  const void* from = nullptr;
+  size_t bytes = 0;
+};
 
-  /// Such as "NVIDIA H100 80GB HBM3".
-  [[nodiscard]] virtual std::string name() const = 0;
-  [[nodiscard]] virtual DeviceMemory memory() const = 0;
+/// How much memory a kind of device needs for things, which can be known without having one.
+class Footprint {
+ public:
+  virtual ~Footprint() = default;
 
   /// The size of an element of an Operand: 2 for bf16, 4 for fp32. Also that of DeltaWeights::decay_up.
   [[nodiscard]] virtual int operand_element_bytes() const = 0;
@@ -67,12 +68,24 @@ class Backend {
   [[nodiscard]] virtual size_t scratch_bytes(const DeltaShape& shape, const StepLimits& limits) const = 0;
   [[nodiscard]] virtual size_t scratch_bytes(const AttentionShape& shape, const StepLimits& limits) const = 0;
   [[nodiscard]] virtual size_t sampling_scratch_bytes(int vocabulary, const StepLimits& limits) const = 0;
+};
+
+/// Arithmetic and copies on one device, and no policy. Copies and ops join one queue and run in order; only
+/// synchronize() waits for them. One thread at a time may call a backend, except for the load functions.
+/// The ops' contracts are in backend/ops. They leave padding rows with arbitrary contents.
+class Backend : public Footprint {
+ public:
+  /// Such as "NVIDIA H100 80GB HBM3".
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual DeviceMemory memory() const = 0;
 
   // Start-up. Allocation throws Error if there is too little memory.
   virtual Buffer allocate(size_t bytes) = 0;
   virtual Buffer allocate_pinned(size_t bytes) = 0;
-  /// Lends the ops device memory: the largest scratch size above, for these limits. Nothing in it outlives an
-  /// op.
+  /// Pins whole pages of the caller's own memory, which the device then reaches at the same addresses. Slow,
+  /// and safe from any thread. The result unpins them. One Copy must not span two such ranges.
+  virtual Buffer pin(std::span<std::byte> host) = 0;
+  /// Gives the ops device memory: the largest of the scratch sizes, for these limits.
   virtual void set_scratch(std::span<std::byte> scratch, const StepLimits& limits) = 0;
   /// Repacks the matrices into weight_bytes(spec) of device memory. Complete on return; safe from any thread.
   virtual std::unique_ptr<Linear> load_linear(const LinearSpec& spec, std::span<std::byte> memory) = 0;
@@ -87,6 +100,15 @@ class Backend {
   virtual void download(std::span<std::byte> pinned, const void* device) = 0;
   /// `edits` is in device memory, and names no entry twice.
   virtual void edit_page_tables(int32_t* page_tables, const PageTableEdit* edits, int count) = 0;
+  /// The copies may run in any order among themselves.
+  virtual void copy(std::span<const Copy> copies) = 0;
+  /// Copies that start after all that was queued before them, but beside what is queued after. Later work
+  /// must not touch their memory until await_aside(), which a recording must call before it ends.
+  virtual void copy_aside(std::span<const Copy> copies) = 0;
+  /// Makes what is queued from now on wait for every copy_aside() so far.
+  virtual void await_aside() = 0;
+  virtual void fill_with_zeros(std::span<std::byte> device) = 0;
+  /// Waits for everything, copies aside too.
   virtual void synchronize() = 0;
 
   /// Records the copies and reply ops that `work` queues, without running them. `work` must stay valid for as

@@ -62,16 +62,23 @@ struct StepView {
   const SequenceSpan* spans = nullptr;       // device [sequences], in order of rows
   const SequenceSpan* host_spans = nullptr;  // the same in host memory, for prompt steps
   const int32_t* row_sequence = nullptr;     // device [rows]: an index into `spans`, or -1 in padding
-  const int32_t* page_tables = nullptr;      // device: frame numbers
+  const int32_t* page_tables = nullptr;      // device: n names device frame n, and ~n host frame n
   std::byte* frames = nullptr;               // device
   size_t frame_bytes = 0;
+  /// Pinned. Only whole pages of an AttentionCache's `blocks` are ever there, and no op writes them.
+  std::byte* host_frames = nullptr;
+
+  [[nodiscard]] constexpr std::byte* page(int32_t entry) const {
+    return entry >= 0 ? frames + static_cast<size_t>(entry) * frame_bytes
+                      : host_frames + static_cast<size_t>(~entry) * frame_bytes;
+  }
 
   /// A row of a stream. Only rows that the model reads or writes in this step are sure to have a page, and a
   /// row that was never written holds arbitrary bits, NaN included.
   template <typename T>
   [[nodiscard]] constexpr T* cache_row(const SequenceSpan& span, const Stream& stream, int row) const {
-    std::byte* page = frames + static_cast<size_t>(page_tables[span.table + stream.entry(row)]) * frame_bytes;
-    return static_cast<T*>(static_cast<void*>(page + stream.offset(row)));
+    return static_cast<T*>(
+        static_cast<void*>(page(page_tables[span.table + stream.entry(row)]) + stream.offset(row)));
   }
 };
 

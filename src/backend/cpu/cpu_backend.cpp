@@ -1,8 +1,10 @@
 #include "backend/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "backend/cpu/host_memory.h"
 #include "backend/cpu/linear.h"
@@ -62,6 +64,9 @@ class CpuBackend final : public Backend {
 
   Buffer allocate(size_t bytes) override { return cpu::allocate_host(bytes); }
   Buffer allocate_pinned(size_t bytes) override { return cpu::allocate_host(bytes); }
+  Buffer pin(std::span<std::byte> host) override {
+    return {host.data(), [](std::byte* /*data*/) {}};
+  }
   void set_scratch(std::span<std::byte> scratch, const StepLimits&) override { context_.scratch = scratch; }
   std::unique_ptr<Linear> load_linear(const LinearSpec& spec, std::span<std::byte> memory) override {
     return fast_ ? cpu::load_fast_linear(spec, memory) : cpu::load_exact_linear(spec);
@@ -81,7 +86,20 @@ class CpuBackend final : public Backend {
   void edit_page_tables(int32_t* page_tables, const PageTableEdit* edits, int count) override {
     for (const PageTableEdit& edit : std::span(edits, count)) page_tables[edit.entry] = edit.frame;
   }
-  void synchronize() override {}
+  void copy(std::span<const Copy> copies) override {
+    context_.pool.for_each(std::ssize(copies), [&](int64_t index, int /*worker*/) {
+      std::memcpy(copies[index].to, copies[index].from, copies[index].bytes);
+    });
+  }
+  // Copies aside happen as late as they may, so that a missing wait shows without a GPU.
+  void copy_aside(std::span<const Copy> copies) override {
+    aside_.insert(aside_.end(), copies.begin(), copies.end());
+  }
+  void await_aside() override {
+    for (const Copy& late : std::exchange(aside_, {})) std::memcpy(late.to, late.from, late.bytes);
+  }
+  void fill_with_zeros(std::span<std::byte> device) override { std::ranges::fill(device, std::byte{}); }
+  void synchronize() override { await_aside(); }
 
   std::unique_ptr<Recording> record(std::function<void()> work) override {
     return std::make_unique<CpuRecording>(std::move(work));
@@ -114,6 +132,7 @@ class CpuBackend final : public Backend {
  private:
   bool fast_;
   cpu::Context context_;
+  std::vector<Copy> aside_;
 };
 
 }  // namespace

@@ -15,6 +15,3 @@ bellows_room(backend_cuda
     sampling/sampling.cu
   ROOMS backend
   PRIVATE CUDA::cudart_static nvidia::cutlass::cutlass)
-
-# Ops that a build does not have yet must not stop the others' tests from linking.
-target_link_options(bellows_backend_cuda INTERFACE -Wl,--warn-unresolved-symbols)

@@ -1,6 +1,7 @@
 #include "backend/cuda/cuda_backend.h"
 
 #include <type_traits>
+#include <utility>
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/context.h"
@@ -23,6 +24,12 @@ struct Destroyer {
 template <typename Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
 
+void queue_copies(std::span<const Copy> copies, cudaStream_t stream) {
+  for (const Copy& copy : copies) {
+    check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, stream), "a copy");
+  }
+}
+
 class Graph final : public Recording {
  public:
   Graph(cudaGraph_t graph, cudaStream_t stream) : stream_(stream) {
@@ -44,6 +51,12 @@ class CudaBackend final : public Backend {
     context_.device = open_device(index);
     check(cudaStreamCreateWithFlags(&context_.stream, cudaStreamNonBlocking), "creating a stream");
     stream_.reset(context_.stream);
+    cudaStream_t aside = nullptr;
+    check(cudaStreamCreateWithFlags(&aside, cudaStreamNonBlocking), "creating a stream");
+    aside_.reset(aside);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    handover_.reset(event);
   }
 
   [[nodiscard]] std::string name() const override { return context_.device.name; }
@@ -104,6 +117,20 @@ class CudaBackend final : public Backend {
     return {static_cast<std::byte*>(data), cudaFreeHost};
   }
 
+  Buffer pin(std::span<std::byte> host) override {
+    select_device(context_.device);
+    if (cudaHostRegister(host.data(), host.size(), cudaHostRegisterMapped) != cudaSuccess) {
+      cudaGetLastError();
+      fail("cannot pin {} more of host memory: lower --host-gib or close other programs",
+           format_bytes(host.size()));
+    }
+    Buffer pinned(host.data(), cudaHostUnregister);
+    void* mapped = nullptr;
+    check(cudaHostGetDevicePointer(&mapped, host.data(), 0), "mapping host memory");
+    require(mapped == host.data(), "this driver cannot give the GPU the host's addresses: pass --host-gib 0");
+    return pinned;
+  }
+
   void set_scratch(std::span<std::byte> scratch, const StepLimits& limits) override {
     context_.scratch = scratch;
     context_.limits = limits;
@@ -135,7 +162,26 @@ class CudaBackend final : public Backend {
     cuda::edit_page_tables(context(), page_tables, edits, count);
   }
 
-  void synchronize() override { check(cudaStreamSynchronize(context().stream), "a step"); }
+  void copy(std::span<const Copy> copies) override { queue_copies(copies, context().stream); }
+
+  void copy_aside(std::span<const Copy> copies) override {
+    hand_over(context().stream, aside_.get());
+    queue_copies(copies, aside_.get());
+    copying_aside_ = true;
+  }
+
+  void await_aside() override {
+    if (std::exchange(copying_aside_, false)) hand_over(aside_.get(), context().stream);
+  }
+
+  void fill_with_zeros(std::span<std::byte> device) override {
+    check(cudaMemsetAsync(device.data(), 0, device.size(), context().stream), "clearing memory");
+  }
+
+  void synchronize() override {
+    await_aside();
+    check(cudaStreamSynchronize(context().stream), "a step");
+  }
 
   std::unique_ptr<Recording> record(std::function<void()> work) override {
     check(cudaStreamBeginCapture(context().stream, cudaStreamCaptureModeRelaxed), "recording a step");
@@ -190,8 +236,17 @@ class CudaBackend final : public Backend {
     return context_;
   }
 
+  /// Makes `later` wait for what `earlier` holds now.
+  void hand_over(cudaStream_t earlier, cudaStream_t later) {
+    check(cudaEventRecord(handover_.get(), earlier), "ordering copies");
+    check(cudaStreamWaitEvent(later, handover_.get()), "ordering copies");
+  }
+
   Context context_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaStream_t, cudaStreamDestroy> aside_;
+  Owned<cudaEvent_t, cudaEventDestroy> handover_;
+  bool copying_aside_ = false;
 };
 
 }  // namespace

@@ -14,6 +14,38 @@ struct AttentionWeights {
   const float* index_norm = nullptr;
 };
 
+/// How keys and values are held.
+enum class CacheFormat : uint8_t {
+  Native,  // in the backend's cache elements
+  Int8,  // lossy: int8 codes in the same order, then an fp32 scale for each key and each value, in that order
+};
+
+/// The size of a row of `tokens` or `blocks`.
+constexpr int key_value_row_bytes(const AttentionShape& shape, CacheFormat format, int cache_element_bytes) {
+  const int vectors = 2 * shape.kv_heads;
+  if (format == CacheFormat::Native) return vectors * shape.head_dim * cache_element_bytes;
+  return vectors * shape.head_dim + (vectors * 4 + 31) / 32 * 32;
+}
+
+/// Device copies of one layer's `blocks` rows that live in host frames, which ops on reply rows keep by
+/// themselves. It changes no result. Zero in `tags` empties it, as must happen when a host frame that it has
+/// seen is rewritten.
+struct FarCache {
+  static constexpr int kWays = 8;
+
+  struct Counters {
+    uint64_t reads;   // of rows in host frames
+    uint64_t misses;  // those that came from the host
+    uint64_t clock;   // the ops' own
+  };
+
+  int slots = 0;                  // a multiple of kWays; with 0, rows are read where they are
+  uint32_t* tags = nullptr;       // device [slots]
+  uint32_t* last_used = nullptr;  // device [slots], zero at first
+  std::byte* rows = nullptr;      // device [slots, blocks.row_bytes]
+  Counters* counters = nullptr;   // device, zero at first
+};
+
 /// Rows hold the backend's cache elements, and a page holds at least kMinPageRows of them. Full attention has
 /// only `tokens`. A row that is not committed is overwritten before anything reads it again.
 struct AttentionCache {
@@ -23,6 +55,7 @@ struct AttentionCache {
   Stream index_tokens;  // by position: [index_dim]; pages before the step's first block are gone
   Stream blocks;        // by block: the mean of its `tokens` rows
   Stream index_blocks;  // by block: the mean of its `index_tokens` rows
+  CacheFormat format = CacheFormat::Native;  // of `tokens` and `blocks`
 };
 
 /// The arguments of the three attention ops, which run in this order.
@@ -49,6 +82,7 @@ struct AttentionOp {
   FloatRows index_queries;
   int32_t* selected = nullptr;  // device [rows, top_blocks]
   Operand out;
+  FarCache far_cache;
 };
 
 }  // namespace bellows

@@ -70,7 +70,7 @@ std::vector<int> Config::integers(std::string_view key, Range range) const {
   const Json* list = find(key);
   if (list == nullptr) return {};
   const auto fits = [range](const Json& value) { return is_within(value, range); };
-  if (!list->is_array() || !std::all_of(list->begin(), list->end(), fits)) {
+  if (!list->is_array() || !std::ranges::all_of(*list, fits)) {
     invalid(key, "a list of integers " + bounds(range));
   }
   return list->get<std::vector<int>>();
@@ -80,13 +80,12 @@ std::vector<std::string> Config::texts(std::string_view key) const {
   const Json* list = find(key);
   if (list == nullptr) return {};
   const auto is_text = [](const Json& value) { return value.is_string(); };
-  if (!list->is_array() || !std::all_of(list->begin(), list->end(), is_text))
-    invalid(key, "a list of strings");
+  if (!list->is_array() || !std::ranges::all_of(*list, is_text)) invalid(key, "a list of strings");
   return list->get<std::vector<std::string>>();
 }
 
 void Config::expect_one_of(std::string_view key, std::initializer_list<std::string_view> supported) const {
-  if (!has(key) || std::find(supported.begin(), supported.end(), text(key)) != supported.end()) return;
+  if (!has(key) || std::ranges::find(supported, text(key)) != supported.end()) return;
   std::string names;
   for (const std::string_view name : supported) names.append(names.empty() ? "" : ", ").append(name);
   fail("{}, which is not supported; use a model that has one of: {}", describe(key), names);

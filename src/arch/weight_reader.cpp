@@ -87,7 +87,7 @@ Parameter WeightReader::parameter(const std::string& name, const std::vector<int
   Parameter values(tensor.elements());
   tensor.read_floats(0, values);
   for (float& value : values) value += offset;
-  require(std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); }),
+  require(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
           "{}: tensor {} is not finite; download the checkpoint again", checkpoint_->name(), name);
   return values;
 }

@@ -102,7 +102,7 @@ std::vector<Entry> parse_header(std::string_view text, const std::string& file) 
   for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
     if (name != "__metadata__") entries.push_back(parse_entry(name, json, file));
   }
-  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+  std::ranges::sort(entries, [](const Entry& a, const Entry& b) {
     return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
   });
   for (size_t i = 1; i < entries.size(); ++i) {
@@ -197,8 +197,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder) {
 
 bool is_plain_file_name(std::string_view name) {
   const auto is_plain = [](unsigned char c) { return c >= ' ' && c != 0x7f && c != '/' && c != '\\'; };
-  return !name.empty() && name.size() <= 255 && name.front() != '.' &&
-         std::all_of(name.begin(), name.end(), is_plain);
+  return !name.empty() && name.size() <= 255 && name.front() != '.' && std::ranges::all_of(name, is_plain);
 }
 
 std::vector<std::string> shard_names(const Json& index, std::string_view source) {

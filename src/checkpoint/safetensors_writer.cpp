@@ -74,8 +74,8 @@ void write_shards(const std::vector<Shard>& shards, const std::vector<OutputFile
   std::vector<Piece> pieces;
   for (size_t i = 0; i < shards.size(); ++i) begin_shard(shards[i], files[i], pieces);
   // A file system takes one write to a file at a time, so neighbouring pieces should go to different files.
-  std::stable_sort(pieces.begin(), pieces.end(),
-                   [](const Piece& a, const Piece& b) { return a.file_offset < b.file_offset; });
+  std::ranges::stable_sort(pieces,
+                           [](const Piece& a, const Piece& b) { return a.file_offset < b.file_offset; });
 
   WorkerPool pool;
   std::vector<std::vector<std::byte>> buffers(pool.size(), std::vector<std::byte>(kPieceBytes));

@@ -154,7 +154,7 @@ void StoredMatrix::read_bf16(int first_row, std::span<Bf16> out) const {
   std::vector<float> values(cols_);
   for (size_t row = 0; row < rows; ++row) {
     read_floats(first_row + static_cast<int>(row), values);
-    std::transform(values.begin(), values.end(), &out[row * cols_], [](float x) { return Bf16::from(x); });
+    std::ranges::transform(values, &out[row * cols_], [](float x) { return Bf16::from(x); });
   }
 }
 

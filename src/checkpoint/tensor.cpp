@@ -73,11 +73,9 @@ void Tensor::read_floats(int64_t first, std::span<float> out) const {
     const auto halves = std::span(buffer).first(std::min(buffer.size(), out.size() - done));
     read(offset + done * sizeof(uint16_t), std::as_writable_bytes(halves));
     if (dtype_ == DType::BF16) {
-      std::transform(halves.begin(), halves.end(), &out[done],
-                     [](uint16_t bits) { return Bf16{bits}.value(); });
+      std::ranges::transform(halves, &out[done], [](uint16_t bits) { return Bf16{bits}.value(); });
     } else {
-      std::transform(halves.begin(), halves.end(), &out[done],
-                     [](uint16_t bits) { return half_to_float(bits); });
+      std::ranges::transform(halves, &out[done], [](uint16_t bits) { return half_to_float(bits); });
     }
   }
 }

@@ -32,8 +32,7 @@ fs::path path_variable(std::initializer_list<const char*> names, const fs::path&
 
 bool is_true(const std::string& value) {
   const auto words = {"1", "on", "yes", "true"};
-  return std::any_of(words.begin(), words.end(),
-                     [&](const char* word) { return ::strcasecmp(value.c_str(), word) == 0; });
+  return std::ranges::any_of(words, [&](const char* word) { return ::strcasecmp(value.c_str(), word) == 0; });
 }
 
 bool is_file(const fs::path& path) {
@@ -47,7 +46,7 @@ std::string read_token(const fs::path& home) {
   if (token.empty() && is_file(file)) token = MappedFile(file).text();
   token.erase(token.find_last_not_of(" \t\r\n") + 1);
   token.erase(0, token.find_first_not_of(" \t\r\n"));
-  require(std::all_of(token.begin(), token.end(), [](char c) { return c > ' ' && c <= '~'; }),
+  require(std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; }),
           "the token in HF_TOKEN or {} has a space or an unprintable character; copy it again",
           file.string());
   return token;

@@ -161,7 +161,7 @@ void verify_matrix(const StoredMatrix& matrix) {
   for (int row = 0; row < matrix.rows(); row += band) {
     values.resize(static_cast<size_t>(std::min(band, matrix.rows() - row)) * matrix.cols());
     matrix.read_floats(row, values);
-    require(std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); }),
+    require(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
             "{} has a weight that is not finite; download the checkpoint again", matrix.name());
   }
 }

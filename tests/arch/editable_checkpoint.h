@@ -29,7 +29,7 @@ struct EditableCheckpoint {
   void put(const std::string& name, std::vector<int64_t> shape, DType dtype = DType::BF16, int byte = 0) {
     tensors[name] =
         Tensor(name, dtype, std::move(shape), [byte](size_t /*offset*/, std::span<std::byte> out) {
-          std::fill(out.begin(), out.end(), static_cast<std::byte>(byte));
+          std::ranges::fill(out, static_cast<std::byte>(byte));
         });
   }
 

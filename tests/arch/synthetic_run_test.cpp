@@ -108,7 +108,7 @@ void expect_healthy(const Probe& probe) {
   const size_t vocabulary = probe.logits.size() / kProbeRows;
   for (size_t row = 0; row < kProbeRows; ++row) {
     const auto logits = std::span(probe.logits).subspan(row * vocabulary, vocabulary);
-    predictions.insert(std::max_element(logits.begin(), logits.end()) - logits.begin());
+    predictions.insert(std::ranges::max_element(logits) - logits.begin());
   }
   EXPECT_GT(predictions.size(), kProbeRows * 3U / 4);
   fmt::println("residual rms {:.2f} to {:.2f}, logit rms {:.2f}, {} predictions in {} rows",

@@ -63,7 +63,7 @@ TEST(Synthetic, MixesSixTypesToThePublishedAverage) {
   const auto differs = [](const Layer& layer) {
     return layer.feed_forward.gate.format() != layer.feed_forward.up.format();
   };
-  EXPECT_GT(std::count_if(model.layers.begin(), model.layers.end(), differs), 36);
+  EXPECT_GT(std::ranges::count_if(model.layers, differs), 36);
 }
 
 TEST(Synthetic, WeightsFitTheirTypesAndKeepTheVariance) {
@@ -119,9 +119,9 @@ TEST(Synthetic, NoLayerWritesToTheIndexersChannels) {
         std::get<Attention>(model.layers[3].mixer).output}) {
     std::vector<float> row(output.cols());
     output.read_floats(kIndexChannels - 1, row);
-    EXPECT_EQ(std::count(row.begin(), row.end(), 0.0F), output.cols()) << output.name();
+    EXPECT_EQ(std::ranges::count(row, 0.0F), output.cols()) << output.name();
     output.read_floats(kIndexChannels, row);
-    EXPECT_LT(std::count(row.begin(), row.end(), 0.0F), output.cols() / 2) << output.name();
+    EXPECT_LT(std::ranges::count(row, 0.0F), output.cols() / 2) << output.name();
   }
 }
 

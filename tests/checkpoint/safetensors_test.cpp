@@ -90,7 +90,9 @@ TEST_F(Safetensors, NamesTheFaultOfAMalformedFile) {
              R"("b":{"dtype":"F32","shape":[1],"data_offsets":[3,7]}})"),
        "a and b overlap"},
   };
-  for (const auto& [file, cause] : cases) EXPECT_TRUE(refuses([&] { read(file); }, cause)) << file;
+  for (const auto& fault : cases) {
+    EXPECT_TRUE(refuses([&] { read(fault.first); }, fault.second)) << fault.first;
+  }
 }
 
 TEST_F(Safetensors, CallsEveryProperPrefixTruncated) {
@@ -184,11 +186,12 @@ TEST_F(Safetensors, AWriteThatCannotFinishLeavesNothing) {
 TEST_F(Safetensors, SpilledTensorsNoLongerReadTheirSource) {
   int reads = 0;
   const auto reader = [&](size_t /*offset*/, std::span<std::byte> out) {
-    std::fill(out.begin(), out.end(), std::byte{'z'});
+    std::ranges::fill(out, std::byte{'z'});
     ++reads;
   };
-  const Checkpoint original(
-      "test", {{"a", {"a", DType::I32, {1}, reader}}, {"b", {"b", DType::I32, {1}, reader}}}, nullptr);
+  const Tensor a("a", DType::I32, {1}, reader);
+  const Tensor b("b", DType::I32, {1}, reader);
+  const Checkpoint original("test", {{"a", a}, {"b", b}}, nullptr);
   const Checkpoint spilled =
       spill_tensors(original, [](std::string_view name) { return name == "a"; }, folder.path(), nullptr);
   EXPECT_TRUE(fs::is_empty(folder.path()));

@@ -27,7 +27,7 @@ Fill fill_from(WordAt word_at) {
 
 }  // namespace
 
-Noise::Noise(std::string_view name) : seed_(0) {
+Noise::Noise(std::string_view name) {
   for (const char c : name) seed_ = word(static_cast<unsigned char>(c));
 }
 

@@ -33,7 +33,7 @@ class Noise {
   [[nodiscard]] float centred(uint64_t index) const { return 2 * unit(index) - 1; }
 
  private:
-  uint64_t seed_;
+  uint64_t seed_ = 0;
 };
 
 /// Writes the words from `first_word` on. `out` is a whole number of words, without alignment.

@@ -18,7 +18,7 @@ float weight_rms(const LinearSpec& linear) {
 }  // namespace
 
 void TensorSet::add(const std::string& name, DType dtype, std::vector<int64_t> shape, Fill fill) {
-  tensors_.try_emplace(name, name, dtype, std::move(shape), as_reader(std::move(fill)));
+  tensors_[name] = Tensor(name, dtype, std::move(shape), as_reader(std::move(fill)));
 }
 
 void TensorSet::add_bf16(const std::string& name, std::vector<int64_t> shape, Fill fill) {

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "arch/engram_hash.h"
 #include "arch/parts.h"
@@ -88,7 +89,8 @@ class TextWeights {
     tensors_.add_uniform(prefix + "conv1d.weight", {shape.conv_width(), 1, DeltaShape::kConvTaps}, 0, 0.5F);
     // Rates of 1 to 16 times steps of 0.001 to 0.1: a channel remembers from one token to a thousand.
     tensors_.add_uniform(prefix + "A_log", {shape.value_heads}, std::log(4.0F), std::log(4.0F));
-    tensors_.add_uniform(prefix + "dt_bias", {shape.output_width()}, std::log(0.01F), std::log(10.0F));
+    tensors_.add_uniform(prefix + "dt_bias", {shape.output_width()}, std::log(0.01F),
+                         std::numbers::ln10_v<float>);
     tensors_.add_uniform(prefix + "norm.weight", {shape.head_dim}, 1, kNormSpread);
     tensors_.add_linear(prefix + "out_proj", output_from(shape.output_width()));
   }

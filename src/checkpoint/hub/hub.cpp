@@ -27,7 +27,7 @@ std::optional<fs::path> find_whole_copy(const Cache& cache) {
   std::vector<std::string> needed = weight_files(snapshot);
   needed.emplace_back("config.json");
   const auto is_there = [&](const std::string& name) { return size_on_disk(snapshot / name).has_value(); };
-  if (!std::all_of(needed.begin(), needed.end(), is_there)) return std::nullopt;
+  if (!std::ranges::all_of(needed, is_there)) return std::nullopt;
   return snapshot;
 }
 

@@ -13,7 +13,7 @@ bool is_name(std::string_view name) {
            c == '-' || c == '.';
   };
   return !name.empty() && name.size() <= kMaxNameLength && name.front() != '.' && name.front() != '-' &&
-         std::all_of(name.begin(), name.end(), allowed);
+         std::ranges::all_of(name, allowed);
 }
 
 bool is_path_of_names(std::string_view path) {
@@ -31,7 +31,7 @@ std::optional<ModelId> ModelId::parse(std::string_view text) {
   const std::string_view repository = text.substr(0, at);
   const std::string_view revision = at == std::string_view::npos ? "main" : text.substr(at + 1);
   // The cache writes the slash as "--", so the hub forbids that in a name.
-  if (std::count(repository.begin(), repository.end(), '/') != 1 || !is_path_of_names(repository) ||
+  if (std::ranges::count(repository, '/') != 1 || !is_path_of_names(repository) ||
       repository.find("--") != std::string_view::npos || !is_path_of_names(revision)) {
     return std::nullopt;
   }

@@ -31,6 +31,7 @@ class SharedLibrary {
 };
 
 // Declares a member that points to the function of the same name in the member `library`.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name being declared
 #define BELLOWS_IMPORT(symbol) decltype(&::symbol) symbol = library.find<decltype(::symbol)>(#symbol)
 
 }  // namespace bellows::hub

@@ -19,9 +19,19 @@ struct EngineFlags {
   Precision precision = Precision::Fast;
   std::optional<HeadFormat> head;
   int context = 0;
-  int max_batch = 4;
+  int max_batch = 0;
   int prefill_chunk = 0;
   int threads = 0;
+
+  std::string profile;    // a name in cli/profiles.h, whose values the other flags override
+  double budget_gib = 0;  // of the device, for the whole process
+  double host_gib = 0;    // mapped files apart
+  CacheFormat cache = CacheFormat::Native;
+  std::optional<int> far_cache_slots;  // for each sparse layer; 0 is off
+
+  bool reuse = true;        // resume conversations from saved points
+  std::string session_dir;  // empty: conversations are not kept on disk
+  double session_dir_gib = 32;
 };
 
 }  // namespace bellows

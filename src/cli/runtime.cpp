@@ -53,7 +53,7 @@ PlanOptions plan_options(const EngineFlags& flags) {
   const int default_rows = chosen_device(flags) == DeviceKind::Cuda ? kGpuPromptRows : kCpuPromptRows;
   const HeadFormat default_head = flags.precision == Precision::Exact ? HeadFormat::Stored : HeadFormat::Int8;
   return {.context = flags.context,
-          .sequences = flags.max_batch,
+          .sequences = flags.max_batch > 0 ? flags.max_batch : 4,
           .prompt_rows = flags.prefill_chunk > 0 ? flags.prefill_chunk : default_rows,
           .head = flags.head.value_or(default_head)};
 }

@@ -14,7 +14,7 @@ constexpr int kShortestUsefulContext = 512;
 /// Sizes a plan for any context, with a pool that holds one sequence of that length.
 class Planner {
  public:
-  Planner(const Model& model, const PlanOptions& options, const Backend& backend)
+  Planner(const Model& model, const PlanOptions& options, const Footprint& backend)
       : model_(model),
         options_(options),
         backend_(backend),
@@ -78,7 +78,7 @@ class Planner {
 
   const Model& model_;
   const PlanOptions& options_;
-  const Backend& backend_;
+  const Footprint& backend_;
   std::vector<LinearSpec> specs_;
   size_t weight_bytes_;
 };
@@ -115,7 +115,7 @@ std::string MemoryPlan::summary() const {
                      limits().sequences == 1 ? "1 request" : fmt::format("{} requests", limits().sequences));
 }
 
-MemoryPlan plan_memory(const Model& model, const PlanOptions& options, const Backend& backend,
+MemoryPlan plan_memory(const Model& model, const PlanOptions& options, const Footprint& backend,
                        size_t available_bytes) {
   const int longest = std::min(model.max_context, kLongestContext);
   check(options, longest);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "memory/cache_layout.h"
@@ -18,22 +19,39 @@ struct PlanOptions {
   /// this length. Sequences share the pool, so any of them may be the long one.
   int side_context = 2048;
   int prompt_rows = 256;
+  int least_prompt_rows = 0;  // what they may shrink to before the context does; 0 keeps them
   int reply_rows_per_sequence = 1;
   HeadFormat head = HeadFormat::Int8;
+  CacheFormat cache = CacheFormat::Native;
+  std::optional<int> far_cache_slots;  // for each sparse layer, if there are tiers; unset: as many as fit
+  bool stream_weights = false;         // if they cannot all stay on the device
+
+  size_t host_limit = 0;     // mapped files apart; with 0 there are no host frames, and so no tiers
+  size_t process_bytes = 0;  // the part of that limit that the program takes whatever the plan
+  size_t driver_bytes = 0;   // the same for the device's budget
 };
 
-/// Where every byte goes. The parts lie one after another in a single device allocation.
+/// Where every byte goes. The device's parts lie one after another in a single allocation.
 struct MemoryPlan {
   HeadFormat head = HeadFormat::Int8;
+  CacheFormat cache = CacheFormat::Native;
   CacheLayout caches;
   int frames = 0;
+  /// The most that may be pinned, for far-block means that spill, idle sequences and saved points together.
+  int host_frames = 0;
+  bool tiered = false;      // a whole context needs host frames
+  int far_cache_slots = 0;  // for each sparse layer
+  Streaming streaming;
 
-  size_t weight_bytes = 0;
+  size_t weight_bytes = 0;  // the places that streamed ones pass through included
   size_t activation_bytes = 0;
   size_t prompt_input_bytes = 0;
   size_t reply_input_bytes = 0;
   size_t scratch_bytes = 0;
   size_t table_bytes = 0;
+  size_t far_cache_bytes = 0;
+  size_t driver_bytes = 0;
+  size_t process_bytes = 0;
 
   [[nodiscard]] const StepLimits& limits() const { return caches.limits; }
   [[nodiscard]] size_t input_bytes() const { return std::max(prompt_input_bytes, reply_input_bytes); }
@@ -41,17 +59,30 @@ struct MemoryPlan {
   [[nodiscard]] size_t working_bytes() const {
     return activation_bytes + input_bytes() + scratch_bytes + table_bytes;
   }
-  [[nodiscard]] size_t device_bytes() const { return weight_bytes + working_bytes() + pool_bytes(); }
+  /// The allocation.
+  [[nodiscard]] size_t device_bytes() const {
+    return weight_bytes + working_bytes() + far_cache_bytes + pool_bytes();
+  }
+  /// The whole process, as the device's driver counts it.
+  [[nodiscard]] size_t budgeted_bytes() const { return device_bytes() + driver_bytes; }
+
   /// On the host: two prompt steps' inputs and a reply step's.
   [[nodiscard]] size_t pinned_bytes() const { return 2 * prompt_input_bytes + reply_input_bytes; }
+  [[nodiscard]] size_t host_pool_bytes() const {
+    return static_cast<size_t>(host_frames) * caches.frame_bytes;
+  }
+  /// The most that the process will hold, mapped files apart.
+  [[nodiscard]] size_t host_bytes() const {
+    return process_bytes + pinned_bytes() + streaming.host_bytes + host_pool_bytes();
+  }
 
   /// One line for the log.
   [[nodiscard]] std::string summary() const;
 };
 
 /// Touches no device and reads no weight. Throws Error, naming the longest context that would fit, if the
-/// plan needs more than `available_bytes`.
-MemoryPlan plan_memory(const Model& model, const PlanOptions& options, const Backend& backend,
-                       size_t available_bytes);
+/// plan needs more than `budget` bytes of the device or more than the host's limit.
+MemoryPlan plan_memory(const Model& model, const PlanOptions& options, const Footprint& footprint,
+                       size_t budget);
 
 }  // namespace bellows

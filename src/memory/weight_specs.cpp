@@ -58,10 +58,10 @@ std::vector<LinearSpec> all_specs(const Model& model, HeadFormat head) {
   return all;
 }
 
-size_t weight_bytes(const Model& model, HeadFormat head, const Backend& backend) {
+size_t weight_bytes(const Model& model, HeadFormat head, const Footprint& footprint) {
   size_t bytes = bytes_of(model.final_norm);
-  for (const Layer& layer : model.layers) bytes += parameter_bytes(layer, backend.operand_element_bytes());
-  for (const LinearSpec& spec : all_specs(model, head)) bytes += Arena::padded(backend.weight_bytes(spec));
+  for (const Layer& layer : model.layers) bytes += parameter_bytes(layer, footprint.operand_element_bytes());
+  for (const LinearSpec& spec : all_specs(model, head)) bytes += Arena::padded(footprint.weight_bytes(spec));
   return bytes;
 }
 

@@ -30,7 +30,17 @@ LinearSpec head_spec(const Model& model, HeadFormat format);
 /// Those of every layer, and the head.
 std::vector<LinearSpec> all_specs(const Model& model, HeadFormat head);
 
-/// What the matrices and the small parameters take from an Arena.
-size_t weight_bytes(const Model& model, HeadFormat head, const Backend& backend);
+/// What the matrices and the small parameters take from an Arena, if all stay on the device.
+size_t weight_bytes(const Model& model, HeadFormat head, const Footprint& footprint);
+
+/// Feed-forward matrices that live in pinned host memory, and pass through the device at each step.
+struct Streaming {
+  std::vector<int> layers;   // rising
+  size_t host_bytes = 0;     // of those layers' matrices
+  size_t staging_bytes = 0;  // on the device
+};
+
+/// Of `layers` layers, spread evenly so that each copy has other layers' work to hide behind.
+Streaming spread_streaming(const Model& model, int layers, const Footprint& footprint);
 
 }  // namespace bellows

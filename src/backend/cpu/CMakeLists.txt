@@ -1,7 +1,8 @@
 bellows_room(backend_cpu
   SOURCES
-    arithmetic.cpp attention.cpp attention_keys.cpp cpu_backend.cpp delta_rule.cpp exact_linear.cpp
-    fast_linear.cpp host_memory.cpp panel_product.cpp panels.cpp residual.cpp sampling.cpp simd_arithmetic.cpp
+    arithmetic.cpp attention.cpp attention_keys.cpp cache_rows.cpp cpu_backend.cpp delta_rule.cpp
+    exact_linear.cpp far_cache.cpp fast_linear.cpp host_memory.cpp panel_product.cpp panels.cpp residual.cpp
+    sampling.cpp simd_arithmetic.cpp
   ROOMS backend
   PRIVATE hwy::hwy)
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/cpu/cache_rows.h"
+#include "backend/cpu/far_cache.h"
 #include "backend/cpu/ops.h"
 
 namespace bellows::cpu {
@@ -38,8 +39,8 @@ class AttentionTask {
                 Heads heads)
       : math_(context.math),
         op_(op),
-        tokens_(context, step, span_of(step, first_row), op.cache.tokens),
-        blocks_(context, step, span_of(step, first_row), op.cache.blocks),
+        format_(RowFormat::keys_and_values(context, op)),
+        tokens_(step, first_row, op.cache.tokens),
         first_row_(first_row),
         first_position_(position_of(step, first_row)),
         rows_(rows),
@@ -51,10 +52,11 @@ class AttentionTask {
         weights_(static_cast<size_t>(heads.count) * kTileKeys),
         tile_sum_(offset(heads.count)) {}
 
-  void run() {
+  /// `blocks` has the selected blocks of each of the step's rows.
+  void run(std::span<const std::vector<const std::byte*>> blocks) {
     attend_to_windows();
     for (int index = 0; index < rows_; ++index) {
-      attend_to_blocks(index);
+      attend_to_blocks(index, blocks[first_row_ + index]);
       write_output(index);
     }
   }
@@ -63,10 +65,10 @@ class AttentionTask {
   /// Of a row in an array of rows of head_dim.
   [[nodiscard]] size_t offset(int row) const { return static_cast<size_t>(row) * dim_; }
 
-  void load_key(const CacheRows& cache, int row, int slot) {
-    const int column = heads_.first / (op_.shape.heads / op_.shape.kv_heads) * 2 * dim_;
-    cache.read(row, column, dim_, &keys_[offset(slot)]);
-    cache.read(row, column + dim_, dim_, &values_[offset(slot)]);
+  void load_key(const std::byte* row, int slot) {
+    const int kv_head = heads_.first / (op_.shape.heads / op_.shape.kv_heads);
+    format_.read(row, 2 * kv_head, &keys_[offset(slot)]);
+    format_.read(row, 2 * kv_head + 1, &values_[offset(slot)]);
   }
 
   void attend_to_windows() {
@@ -74,7 +76,7 @@ class AttentionTask {
     const int end = first_position_ + rows_;
     for (int tile = start / kTileKeys * kTileKeys; tile < end; tile += kTileKeys) {
       const int tile_end = std::min(tile + kTileKeys, end);
-      for (int key = std::max(tile, start); key < tile_end; ++key) load_key(tokens_, key, key - tile);
+      for (int key = std::max(tile, start); key < tile_end; ++key) load_key(tokens_[key], key - tile);
       for (int index = 0; index < rows_; ++index) {
         const int position = first_position_ + index;
         const int first = std::max(tile, op_.shape.window_start(position));
@@ -84,13 +86,11 @@ class AttentionTask {
     }
   }
 
-  void attend_to_blocks(int index) {
-    const int top_blocks = op_.shape.top_blocks;
-    const int blocks = std::min(top_blocks, op_.shape.far_blocks(first_position_ + index));
-    const int32_t* selected = op_.selected + static_cast<ptrdiff_t>(first_row_ + index) * top_blocks;
+  void attend_to_blocks(int index, std::span<const std::byte* const> selected) {
+    const auto blocks = static_cast<int>(selected.size());
     for (int first = 0; first < blocks; first += kTileKeys) {
       const int count = std::min(kTileKeys, blocks - first);
-      for (int slot = 0; slot < count; ++slot) load_key(blocks_, selected[first + slot], slot);
+      for (int slot = 0; slot < count; ++slot) load_key(selected[first + slot], slot);
       attend_to_tile(index, 0, count);
     }
   }
@@ -136,8 +136,8 @@ class AttentionTask {
 
   const Arithmetic& math_;
   const AttentionOp& op_;
+  RowFormat format_;
   CacheRows tokens_;
-  CacheRows blocks_;
   int first_row_;
   int first_position_;
   int rows_;
@@ -161,6 +161,7 @@ int heads_per_task(const AttentionShape& shape, int row_groups, int workers) {
 }  // namespace
 
 void attend(const Context& context, const StepView& step, const AttentionOp& op) {
+  const auto blocks = fetch_selected_blocks(step, op);
   std::vector<int> first_rows;
   for (const SequenceSpan& span : std::span(step.spans, step.sequences)) {
     for (int index = 0; index < span.rows; index += kTaskRows) first_rows.push_back(span.first_row + index);
@@ -172,7 +173,7 @@ void attend(const Context& context, const StepView& step, const AttentionOp& op)
     const int first_row = first_rows[row_groups - 1 - task / head_groups];  // the longest tasks first
     const SequenceSpan& span = span_of(step, first_row);
     const int rows = std::min(kTaskRows, span.first_row + span.rows - first_row);
-    AttentionTask(context, step, op, first_row, rows, {task % head_groups * heads, heads}).run();
+    AttentionTask(context, step, op, first_row, rows, {task % head_groups * heads, heads}).run(blocks);
   });
 }
 

@@ -39,14 +39,14 @@ void store_token(const Context& context, const StepView& step, const AttentionOp
     norm_and_rotate(context.math, op, row, head * shape.query_stride(), op.weights.query_norm, query);
   }
 
-  const CacheRows tokens(context, step, span_of(step, row), op.cache.tokens);
-  const int position = position_of(step, row);
+  const RowFormat format = RowFormat::keys_and_values(context, op);
+  std::byte* token = CacheRows(step, row, op.cache.tokens)[position_of(step, row)];
   std::vector<float> key(dim);
-  for (int column = 0; column < shape.kv_heads * dim; column += dim) {
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    const int column = head * dim;
     norm_and_rotate(context.math, op, row, shape.key_column() + column, op.weights.key_norm, key.data());
-    tokens.write(position, 2 * column, key);
-    tokens.write(position, 2 * column + dim,
-                 {op.projected.row(row) + shape.value_column() + column, key.size()});
+    format.write(token, 2 * head, key.data());
+    format.write(token, 2 * head + 1, op.projected.row(row) + shape.value_column() + column);
   }
 }
 
@@ -66,18 +66,22 @@ void store_index(const Context& context, const StepView& step, const AttentionOp
   }
 
   norm_at(shape.index_key_column());
-  CacheRows(context, step, span_of(step, row), op.cache.index_tokens)
-      .write(position_of(step, row), 0, normed);
+  std::byte* token = CacheRows(step, row, op.cache.index_tokens)[position_of(step, row)];
+  RowFormat::index_key(context, op).write(token, 0, normed.data());
 }
 
-void store_mean(const CacheRows& tokens, const CacheRows& blocks, int block, int block_rows, int width) {
-  std::vector<float> mean(width);
-  std::vector<float> token(width);
-  for (int index = 0; index < block_rows; ++index) {
-    tokens.read(block * block_rows + index, 0, width, token.data());
-    for (int i = 0; i < width; ++i) mean[i] += token[i] / static_cast<float>(block_rows);
+void store_mean(const RowFormat& format, const CacheRows& tokens, const CacheRows& blocks, int block,
+                int block_rows) {
+  std::vector<float> mean(format.dim());
+  std::vector<float> token(format.dim());
+  for (int vector = 0; vector < format.vectors(); ++vector) {
+    std::ranges::fill(mean, 0);
+    for (int index = 0; index < block_rows; ++index) {
+      format.read(tokens[block * block_rows + index], vector, token.data());
+      for (int i = 0; i < format.dim(); ++i) mean[i] += token[i] / static_cast<float>(block_rows);
+    }
+    format.write(blocks[block], vector, mean.data());
   }
-  blocks.write(block, 0, mean);
 }
 
 /// Stores the means of the row's block, if the row is its last.
@@ -85,26 +89,26 @@ void close_block(const Context& context, const StepView& step, const AttentionOp
   const AttentionShape& shape = op.shape;
   const int position = position_of(step, row);
   if ((position + 1) % shape.block != 0) return;
-  const auto rows_of = [&](const Stream& stream) {
-    return CacheRows(context, step, span_of(step, row), stream);
-  };
+  const auto rows_of = [&](const Stream& stream) { return CacheRows(step, row, stream); };
   const int block = position / shape.block;
-  store_mean(rows_of(op.cache.tokens), rows_of(op.cache.blocks), block, shape.block,
-             shape.kv_heads * 2 * shape.head_dim);
-  store_mean(rows_of(op.cache.index_tokens), rows_of(op.cache.index_blocks), block, shape.block,
-             shape.index_dim);
+  store_mean(RowFormat::keys_and_values(context, op), rows_of(op.cache.tokens), rows_of(op.cache.blocks),
+             block, shape.block);
+  store_mean(RowFormat::index_key(context, op), rows_of(op.cache.index_tokens),
+             rows_of(op.cache.index_blocks), block, shape.block);
 }
 
 std::vector<float> score_blocks(const Context& context, const StepView& step, const AttentionOp& op, int row,
                                 int blocks) {
   constexpr int kTile = 32;
   const int dim = op.shape.index_dim;
-  const CacheRows index_blocks(context, step, span_of(step, row), op.cache.index_blocks);
+  const RowFormat format = RowFormat::index_key(context, op);
+  const CacheRows index_blocks(step, row, op.cache.index_blocks);
   std::vector<float> scores(blocks);
   std::vector<float> keys(static_cast<size_t>(kTile) * dim);
   for (int first = 0; first < blocks; first += kTile) {
     const int count = std::min(kTile, blocks - first);
-    for (int i = 0; i < count; ++i) index_blocks.read(first + i, 0, dim, &keys[static_cast<size_t>(i) * dim]);
+    for (int i = 0; i < count; ++i)
+      format.read(index_blocks[first + i], 0, &keys[static_cast<size_t>(i) * dim]);
     context.math.dots({op.index_queries.row(row), 1, dim}, {keys.data(), count, dim}, &scores[first]);
   }
   // NaN has no place in an ordering.

@@ -1,46 +1,36 @@
 #pragma once
 
-#include <algorithm>
-#include <span>
+#include <cstddef>
+#include <cstdint>
 
 #include "backend/cpu/context.h"
-#include "base/numeric.h"
+#include "backend/ops/attention.h"
 
 namespace bellows::cpu {
 
-/// One sequence's rows of an attention stream, seen as fp32 whatever they hold.
-class CacheRows {
+/// How a row of an attention stream holds its vectors, which are fp32 to the ops.
+class RowFormat {
  public:
-  CacheRows(const Context& context, const StepView& step, const SequenceSpan& span, const Stream& stream)
-      : bf16_(context.bf16_caches), step_(step), span_(span), stream_(stream) {}
+  /// Of `tokens` and `blocks`: vector 2h is the key of head h, and 2h + 1 its value.
+  static RowFormat keys_and_values(const Context& context, const AttentionOp& op);
+  /// Of `index_tokens` and `index_blocks`: one vector.
+  static RowFormat index_key(const Context& context, const AttentionOp& op);
 
-  void read(int row, int column, int count, float* out) const {
-    if (bf16_) {
-      const Bf16* cached = at<Bf16>(row, column);
-      for (int i = 0; i < count; ++i) out[i] = cached[i].value();
-    } else {
-      std::copy_n(at<float>(row, column), count, out);
-    }
-  }
+  [[nodiscard]] int vectors() const { return vectors_; }
+  [[nodiscard]] int dim() const { return dim_; }
 
-  void write(int row, int column, std::span<const float> values) const {
-    if (bf16_) {
-      std::ranges::transform(values, at<Bf16>(row, column), Bf16::from);
-    } else {
-      std::ranges::copy(values, at<float>(row, column));
-    }
-  }
+  void read(const std::byte* row, int vector, float* out) const;
+  void write(std::byte* row, int vector, const float* values) const;
 
  private:
-  template <typename T>
-  [[nodiscard]] T* at(int row, int column) const {
-    return step_.cache_row<T>(span_, stream_, row) + column;
-  }
+  enum class Element : uint8_t { Fp32, Bf16, Int8 };
 
-  bool bf16_;
-  const StepView& step_;
-  SequenceSpan span_;
-  Stream stream_;
+  RowFormat(const Context& context, CacheFormat format, int vectors, int dim);
+  [[nodiscard]] size_t scale_offset(int vector) const;
+
+  Element element_;
+  int vectors_;
+  int dim_;
 };
 
 inline const SequenceSpan& span_of(const StepView& step, int row) {
@@ -51,5 +41,19 @@ inline int position_of(const StepView& step, int row) {
   const SequenceSpan& span = span_of(step, row);
   return span.position + row - span.first_row;
 }
+
+/// A stream of the sequence that one of the step's rows belongs to.
+class CacheRows {
+ public:
+  CacheRows(const StepView& step, int step_row, const Stream& stream)
+      : step_(step), span_(span_of(step, step_row)), stream_(stream) {}
+
+  std::byte* operator[](int row) const { return step_.cache_row<std::byte>(span_, stream_, row); }
+
+ private:
+  const StepView& step_;
+  SequenceSpan span_;
+  Stream stream_;
+};
 
 }  // namespace bellows::cpu

@@ -16,13 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// /tmp is often held in memory, which is what a mapped file is meant to spare; /var/tmp is on a disk.
-fs::path temporary_folder() {
-  const char* chosen = std::getenv("TMPDIR");
-  if (chosen != nullptr && *chosen != '\0') return chosen;
-  return ::access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
-}
-
 fs::path find_folder(const std::string& model, const Progress& progress) {
   std::error_code ignored;
   if (fs::is_directory(model, ignored)) return model;
@@ -35,6 +28,13 @@ fs::path find_folder(const std::string& model, const Progress& progress) {
 }
 
 }  // namespace
+
+// /tmp is often held in memory, which is what a mapped file is meant to spare; /var/tmp is on a disk.
+fs::path temporary_folder() {
+  const char* chosen = std::getenv("TMPDIR");
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  return ::access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
+}
 
 Checkpoint open_checkpoint(const std::string& model, const Progress& progress) {
   Checkpoint checkpoint = peek_checkpoint(model, progress);

@@ -2,12 +2,16 @@
 
 // What a MODEL argument means: a folder, a hub id (org/name[@revision]) or synth:NAME.
 
+#include <filesystem>
 #include <string>
 
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
 
 namespace bellows {
+
+/// For large files that do not outlive the process.
+std::filesystem::path temporary_folder();
 
 /// Opens a model in order to run it: downloads it if need be, or writes a synthetic one's embedding and
 /// Engram tables to a temporary file.

@@ -4,15 +4,22 @@ find_library(EDIT_LIBRARY edit REQUIRED)
 bellows_room(cli
   SOURCES
     bench.cpp
+    budget.cpp
     chat.cpp
     chat_model.cpp
     chat_terminal.cpp
     command_line.cpp
+    eval.cpp
+    eval_haystack.cpp
+    eval_likelihood.cpp
+    eval_recall.cpp
     hub_environment.cpp
     inspect.cpp
     interrupt.cpp
     logits.cpp
     model_source.cpp
+    plan.cpp
+    plan_report.cpp
     progress_bar.cpp
     pull.cpp
     runtime.cpp

@@ -7,9 +7,12 @@
 
 #include "base/log.h"
 #include "cli/bench.h"
+#include "cli/budget.h"
 #include "cli/chat.h"
+#include "cli/eval.h"
 #include "cli/inspect.h"
 #include "cli/logits.h"
+#include "cli/plan.h"
 #include "cli/pull.h"
 #include "cli/serve.h"
 #include "cli/synth.h"
@@ -20,6 +23,7 @@ namespace {
 constexpr int kUsageStatus = 2;
 constexpr int kMostTokens = 1 << 30;
 constexpr int kMostSequences = 64;
+constexpr double kMostGibibytes = 1 << 20;
 
 template <typename Options>
 struct Subcommand {
@@ -44,6 +48,16 @@ CLI::Option* add_number(CLI::App& flags, const char* name, int& value, int least
   return value >= least ? option->capture_default_str() : option;
 }
 
+CLI::Option* add_list(CLI::App& flags, const char* name, std::vector<int>& values, int least, int most,
+                      const char* help) {
+  return flags.add_option(name, values, help)
+      ->type_name("N,N")
+      ->delimiter(',')
+      ->take_all()
+      ->allow_extra_args(false)
+      ->check(CLI::Range(least, most).description(""));
+}
+
 template <typename Value, typename Choice>
 void add_choice(CLI::App& flags, const char* name, Value& value, std::map<std::string, Choice> choices,
                 const char* help) {
@@ -64,6 +78,50 @@ void add_model(CLI::App& flags, std::string& model) {
       ->required();
 }
 
+template <typename Value>
+CLI::Option* add_gibibytes(CLI::App& flags, const char* name, Value& value, bool zero_allowed,
+                           const char* help) {
+  const auto complaint = [zero_allowed](const std::string& text) -> std::string {
+    double number = 0;
+    const bool sized = CLI::detail::lexical_cast(text, number) && number <= kMostGibibytes;
+    if (sized && (number > 0 || (number == 0 && zero_allowed))) return "";
+    return text + (zero_allowed ? " is not a number of GiB" : " is not a number of GiB above 0");
+  };
+  return flags.add_option(name, value, help)->type_name("G")->check(complaint);
+}
+
+void add_memory_flags(CLI::App& flags, EngineFlags& engine) {
+  std::vector<std::string> profiles;
+  profiles.reserve(kProfiles.size());
+  for (const Profile& profile : kProfiles) profiles.emplace_back(profile.name);
+  flags.add_option("--profile", engine.profile, "Sets --budget-gib and --max-batch for a size of card")
+      ->type_name("NAME")
+      ->check(CLI::IsMember(profiles));
+  add_gibibytes(flags, "--budget-gib", engine.budget_gib, false,
+                "The most GPU memory for the whole process. Default: what is free, less room for a desktop");
+  add_gibibytes(flags, "--host-gib", engine.host_gib, true,
+                "The most host memory, mapped files apart; 0 keeps no caches there. Default: 7.25");
+  add_choice<CacheFormat, CacheFormat>(flags, "--cache", engine.cache,
+                                       {{"bf16", CacheFormat::Native}, {"int8", CacheFormat::Int8}},
+                                       "How keys and values are held; int8 is lossy. Default: bf16");
+  flags
+      .add_option("--far-cache-slots", engine.far_cache_slots,
+                  "Spilled block means that each layer keeps on the GPU; 0 is off. Default: up to 8192")
+      ->type_name("N")
+      ->check(CLI::Range(0, 1 << 20).description(""));
+}
+
+void add_conversation_flags(CLI::App& flags, EngineFlags& engine) {
+  CLI::Option* no_reuse = flags.add_flag_callback(
+      "--no-reuse", [&engine] { engine.reuse = false; }, "Read every prompt from its start");
+  CLI::Option* folder =
+      flags.add_option("--session-dir", engine.session_dir, "Keep conversations here across restarts");
+  folder->type_name("DIR")->excludes(no_reuse);
+  add_gibibytes(flags, "--session-dir-gib", engine.session_dir_gib, false, "The most that they may take")
+      ->capture_default_str()
+      ->needs(folder);
+}
+
 void add_engine_flags(CLI::App& flags, EngineFlags& engine) {
   add_model(flags, engine.model);
   add_choice<decltype(engine.device), DeviceKind>(flags, "--device", engine.device,
@@ -78,10 +136,13 @@ void add_engine_flags(CLI::App& flags, EngineFlags& engine) {
       "The output layer's format. Default: int8, or as stored with --precision exact");
   add_number(flags, "--ctx", engine.context, 2, kMostTokens,
              "Tokens in a prompt and its reply. Default: the most that fit");
-  add_number(flags, "--max-batch", engine.max_batch, 1, kMostSequences, "Requests that run at once");
+  add_number(flags, "--max-batch", engine.max_batch, 1, kMostSequences,
+             "Requests that run at once. Default: 4, or the profile's");
   add_number(flags, "--prefill-chunk", engine.prefill_chunk, kPromptAlignment, 8192,
-             "Prompt tokens in a step, rounded up to a multiple of 64. Default: 2048 on a GPU, else 256");
+             "Prompt tokens in a step, rounded up to a multiple of 64. Default: up to 2048, or 256 on a CPU");
   add_number(flags, "--threads", engine.threads, 1, 1024, "CPU threads. Default: one for each core");
+  add_memory_flags(flags, engine);
+  add_conversation_flags(flags, engine);
 }
 
 void add_serve(CLI::App& app, Command& chosen) {
@@ -111,6 +172,12 @@ void add_chat(CLI::App& app, Command& chosen) {
   add_number(flags, "--max-tokens", options.max_tokens, 1, kMostTokens, "The limit for each reply");
 }
 
+void add_plan(CLI::App& app, Command& chosen) {
+  auto [flags, options] = add_command(app, chosen, "plan", "Show where every byte would go", run_plan);
+  add_engine_flags(flags, options.engine);
+  flags.add_flag("--json", options.json, "Print a line of JSON");
+}
+
 void add_logits(CLI::App& app, Command& chosen) {
   auto [flags, options] =
       add_command(app, chosen, "logits", "Write the logits of every position", run_logits);
@@ -124,16 +191,56 @@ void add_logits(CLI::App& app, Command& chosen) {
 void add_bench(CLI::App& app, Command& chosen) {
   auto [flags, options] = add_command(app, chosen, "bench", "Measure prefill and decoding", run_bench);
   add_engine_flags(flags, options.engine);
-  flags.add_option("--depth", options.depths, "Prompt tokens of each sequence; a list measures each")
-      ->type_name("N,N")
-      ->delimiter(',')
-      ->take_all()
-      ->allow_extra_args(false)
-      ->check(CLI::Range(1, kMostTokens).description(""))
+  add_list(flags, "--depth", options.depths, 1, kMostTokens,
+           "Prompt tokens of each sequence; a list measures each")
       ->default_str(std::to_string(options.depths.front()));
   add_number(flags, "--batch", options.batch, 1, kMostSequences, "Sequences at once");
   add_number(flags, "--steps", options.steps, 1, 1 << 20, "Decode steps to time");
   flags.add_flag("--json", options.json, "Print a line of JSON for each depth");
+}
+
+/// `flags`, but for what `changes` says: a model, engine flags or both.
+EngineFlags changed_flags(EngineFlags flags, const std::string& changes) {
+  CLI::App parser;
+  parser.set_help_flag();
+  parser.option_defaults()->take_last();
+  add_engine_flags(parser, flags);
+  parser.get_option("--model")->required(false);
+  try {
+    parser.parse(changes);
+  } catch (const CLI::ParseError& error) {
+    throw CLI::ValidationError("--against", error.what());
+  }
+  return flags;
+}
+
+void add_eval(CLI::App& app, Command& chosen) {
+  auto [flags, options] =
+      add_command(app, chosen, "eval", "Measure needle recall, perplexity and KL divergence", run_eval);
+  add_engine_flags(flags, options.engine);
+  CLI::Option* text =
+      flags.add_option("--text", options.text, "Measure this text's perplexity")->type_name("FILE");
+  add_number(flags, "--piece", options.piece, 2, kMostTokens,
+             "Tokens in a piece of the text. Default: the context")
+      ->needs(text);
+  // Options take effect in the order in which they are added, so the engine's have done so by then.
+  const auto set_reference = [&eval = options](const std::string& changes) {
+    eval.reference = changed_flags(eval.engine, changes);
+  };
+  CLI::Option* against = flags.add_option_function<std::string>(
+      "--against", set_reference,
+      "Compare with a reference that differs by this model or these flags, in quotes");
+  against->type_name("CHANGES")->needs(text);
+  add_number(flags, "--positions", options.positions, 1, kMostTokens, "How many to compare")->needs(against);
+  flags.add_flag("--needles", options.needles, "Measure recall even though there is a --text");
+  add_list(flags, "--lengths", options.lengths, 1, kMostTokens, "Default: doubling from 1024 to the context");
+  add_list(flags, "--depths", options.depths, 0, 100,
+           "Where facts are hidden, in per cent. Default: 0,25,50,75,100");
+  add_number(flags, "--samples", options.samples, 1, 1000, "Haystacks of each length");
+  flags.add_option("--filler", options.filler, "Hide facts in this text. Default: generated sentences")
+      ->type_name("FILE");
+  add_number(flags, "--seed", options.seed, 0, kMostTokens, "Of the facts and the filler");
+  flags.add_flag("--json", options.json, "Print a line of JSON for each result");
 }
 
 void add_inspect(CLI::App& app, Command& chosen) {
@@ -173,7 +280,9 @@ Command parse_command_line(int argc, const char* const* argv) {
   Command chosen;
   add_serve(app, chosen);
   add_chat(app, chosen);
+  add_plan(app, chosen);
   add_bench(app, chosen);
+  add_eval(app, chosen);
   add_logits(app, chosen);
   add_inspect(app, chosen);
   add_pull(app, chosen);

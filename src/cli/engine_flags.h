@@ -23,9 +23,9 @@ struct EngineFlags {
   int prefill_chunk = 0;
   int threads = 0;
 
-  std::string profile;    // a name in cli/profiles.h, whose values the other flags override
-  double budget_gib = 0;  // of the device, for the whole process
-  double host_gib = 0;    // mapped files apart
+  std::string profile;             // one of kProfiles, whose values the other flags override
+  double budget_gib = 0;           // of the device, for the whole process
+  std::optional<double> host_gib;  // mapped files apart; 0 pins no cache
   CacheFormat cache = CacheFormat::Native;
   std::optional<int> far_cache_slots;  // for each sparse layer; 0 is off
 

@@ -108,6 +108,7 @@ class Scorer {
     plan.reply_rows_per_sequence = kMaxReplyRowsPerSequence;
     plan.sequences = kHeadRows / kMaxReplyRowsPerSequence;
     plan.side_context = 1;
+    plan.saved_points = 0;
     return plan;
   }
 

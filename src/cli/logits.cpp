@@ -83,6 +83,7 @@ int run_logits(const LogitsOptions& options) {
   if (steps.context == 0) steps.context = static_cast<int>(ids.size());
   steps.sequences = 1;
   steps.prompt_rows = step;
+  steps.least_prompt_rows = 0;
   steps.reply_rows_per_sequence = std::min(step, kMaxReplyRowsPerSequence);
   const TokenMask mask(description.vocabulary);
   Runtime runtime(options.engine, steps, std::move(description), mask);

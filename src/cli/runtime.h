@@ -5,18 +5,13 @@
 
 #include "arch/model.h"
 #include "base/worker_pool.h"
-#include "cli/engine_flags.h"
+#include "cli/budget.h"
+#include "engine/disk/session_dir.h"
 #include "engine/engine.h"
 #include "engine/token_mask.h"
 #include "forward/device_model.h"
 
 namespace bellows {
-
-/// The one that `flags` name, or else a GPU if there is one and they allow it.
-DeviceKind chosen_device(const EngineFlags& flags);
-
-/// The steps that `flags` ask for, on the device that they choose.
-PlanOptions plan_options(const EngineFlags& flags);
 
 /// A model, loaded on the device that the flags choose, with everything that runs it.
 class Runtime {
@@ -34,13 +29,19 @@ class Runtime {
   [[nodiscard]] DeviceModel& device_model() { return *device_model_; }
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const TokenMask& mask() const { return mask_; }
+  /// What the driver says that this process holds. Only for a GPU.
+  [[nodiscard]] size_t gpu_bytes() const { return held_gpu_bytes(machine_.device, backend_->memory()); }
 
  private:
   Model model_;
   TokenMask mask_;
+  bool reuse_;
   WorkerPool workers_;
   std::unique_ptr<Backend> backend_;
+  Machine machine_;  // before the model was loaded
+  std::optional<disk::PointFolder> session_folder_;
   std::unique_ptr<DeviceModel> device_model_;
+  std::optional<disk::SessionDir> session_dir_;  // drains once the engine has stopped
   std::optional<Engine> engine_;
 };
 

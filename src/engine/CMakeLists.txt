@@ -1,1 +1,25 @@
-bellows_room(engine SOURCES engine.cpp sampler.cpp scheduler.cpp token_mask.cpp ROOMS forward)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY libxxhash.a REQUIRED)
+
+bellows_room(engine
+  SOURCES
+    conversation_store.cpp
+    disk/catalog.cpp
+    disk/digest.cpp
+    disk/file_format.cpp
+    disk/fingerprint.cpp
+    disk/folder.cpp
+    disk/point_files.cpp
+    disk/point_folder.cpp
+    disk/scan.cpp
+    disk/session_dir.cpp
+    engine.cpp
+    point_keeper.cpp
+    point_places.cpp
+    sampler.cpp
+    scheduler.cpp
+    task.cpp
+    token_mask.cpp
+  ROOMS forward
+  PRIVATE ${XXHASH_LIBRARY})
+target_include_directories(bellows_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -12,10 +12,11 @@
 namespace bellows {
 
 /// A scheduler on a thread of its own, behind a queue. Nothing else may use the model while this lives.
-/// Destroying it fails the requests that have not ended.
+/// Destroying it fails the requests that have not ended, and waits for the archive to write what they had
+/// read.
 class Engine final : public TokenSource {
  public:
-  Engine(DeviceModel& model, const TokenMask& mask);
+  Engine(DeviceModel& model, const TokenMask& mask, const ReuseOptions& reuse = {});
 
   [[nodiscard]] Ticket submit(GenerationRequest request, TokenSink sink) override;
   [[nodiscard]] int context() const override { return model_.limits().context; }
@@ -24,8 +25,10 @@ class Engine final : public TokenSource {
 
  private:
   void serve(const std::stop_token& stop);
-  /// Hands the queue to the scheduler, first waiting for a request if there is nothing to do.
-  void take_queue(const std::stop_token& stop);
+  /// Hands the queue to the scheduler, first waiting for a request as long as the last activity allows.
+  void take_queue(const std::stop_token& stop, Scheduler::Activity last);
+  /// Ends every request, and lets the archive finish its writing.
+  void wind_down(const std::string& why);
 
   const DeviceModel& model_;
   Scheduler scheduler_;

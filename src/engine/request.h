@@ -24,12 +24,22 @@ struct SamplingOptions {
   std::optional<uint64_t> seed;  // random if absent
 };
 
+/// Where later prompts are likely to part from this one. Places are offsets into the prompt, or 0 if there is
+/// none. They decide only what is saved and kept, so a wrong one costs nothing but time.
+struct ReuseHints {
+  int system_end = 0;          // other conversations part here
+  int last_message = 0;        // an edit parts here
+  int rewritten_from = 0;      // the next turn parts here, if the template will show this reply differently
+  bool names_session = false;  // the client says that it will come back
+};
+
 struct GenerationRequest {
   std::vector<Token> prompt;  // not empty, and shorter than the context
   SamplingOptions sampling;
   int max_tokens = 1;  // the context's end cuts a reply short too
   int min_tokens = 0;  // stop tokens are banned until there are this many
   std::vector<Token> stop_tokens;
+  ReuseHints reuse;
 };
 
 enum class FinishReason : uint8_t { Stop, Length, Failed };
@@ -39,6 +49,7 @@ struct TokenEvent {
   std::vector<Token> tokens;           // on Stop, the last is the stop token
   std::optional<FinishReason> finish;  // set in the last event
   std::string error;                   // why it Failed
+  int cached_tokens = 0;  // of the prompt, which were not read again; the same in each event with tokens
 };
 
 /// Called on the engine's thread, so it must be quick and must not throw.

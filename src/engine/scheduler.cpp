@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "engine/sampler.h"
 
 namespace bellows {
 namespace {
@@ -12,58 +11,7 @@ namespace {
 /// of its speed, and keeps the replies faster than anyone reads.
 constexpr int kPromptRowsPerReplyTurn = 256;
 
-int align_down(int rows) { return rows / kPromptAlignment * kPromptAlignment; }
-
 }  // namespace
-
-struct Scheduler::Task {
-  Task(Submission submission, const TokenMask& mask, int context)
-      : sampler(submission.request, mask),
-        tokens(std::move(submission.request.prompt)),
-        stop_tokens(std::move(submission.request.stop_tokens)),
-        prompt_rows(length() - 1),
-        longest(length() + std::min(submission.request.max_tokens, context - length())),
-        sink(std::move(submission.sink)),
-        cancelled(std::move(submission.cancelled)) {}
-
-  [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
-  [[nodiscard]] bool over() const { return finished || (cancelled && *cancelled); }
-
-  /// Its next rows of this class. Those of a reply are one, except while it is replayed.
-  [[nodiscard]] int rows_left(RowClass row_class) const {
-    const int position = sequence->position();
-    if (position < prompt_rows) return row_class == RowClass::Prompt ? prompt_rows - position : 0;
-    return row_class == RowClass::Reply ? length() - position : 0;
-  }
-
-  void emit(Token token) {
-    tokens.push_back(token);
-    sampler.accept(token);
-    TokenEvent event{.tokens = {token}};
-    if (length() == longest) event.finish = FinishReason::Length;
-    if (std::ranges::find(stop_tokens, token) != stop_tokens.end()) {
-      event.finish = FinishReason::Stop;
-    }
-    finished = event.finish.has_value();
-    sink(std::move(event));
-  }
-
-  void fail(const std::string& error) {
-    if (over()) return;
-    finished = true;
-    sink({.finish = FinishReason::Failed, .error = error});
-  }
-
-  Sampler sampler;
-  std::vector<Token> tokens;  // the prompt, then the reply so far
-  std::vector<Token> stop_tokens;
-  int prompt_rows;  // the prompt's last token runs as a reply row, so that prompt rows never need logits
-  int longest;
-  TokenSink sink;
-  std::shared_ptr<const std::atomic<bool>> cancelled;
-  std::unique_ptr<Sequence> sequence;  // null while it waits
-  bool finished = false;
-};
 
 void check_request(const GenerationRequest& request, const DeviceModel& model) {
   const int vocabulary = model.vocabulary();
@@ -80,21 +28,27 @@ void check_request(const GenerationRequest& request, const DeviceModel& model) {
 }
 
 // A tokenizer may have more ids than the head has rows, and no edit may name those.
-Scheduler::Scheduler(DeviceModel& model, const TokenMask& mask)
-    : model_(model), mask_(std::min(mask.candidates(), model.vocabulary()), mask.suppressed()) {}
+Scheduler::Scheduler(DeviceModel& model, const TokenMask& mask, const ReuseOptions& reuse)
+    : model_(model),
+      mask_(std::min(mask.candidates(), model.vocabulary()), mask.suppressed()),
+      keeper_(model, reuse) {
+  model_.pool().on_shortage([this] { return relieve_shortage(); });
+}
 
-Scheduler::~Scheduler() = default;
+Scheduler::~Scheduler() { model_.pool().on_shortage({}); }
 
 void Scheduler::add(Submission submission) {
   waiting_.push_back(std::make_unique<Task>(std::move(submission), mask_, model_.limits().context));
 }
 
-void Scheduler::step() {
+Scheduler::Activity Scheduler::step() {
   drop_ended();
+  const bool archive_busy = keeper_.advance();
   admit();
-  if (running_.empty()) return;
+  if (running_.empty()) return archive_busy || !waiting_.empty() ? Activity::Waiting : Activity::Idle;
   const bool reply = has_rows(RowClass::Reply) && (reply_turns_ > 0 || !has_rows(RowClass::Prompt));
   run(reply ? RowClass::Reply : RowClass::Prompt);
+  return Activity::Stepped;
 }
 
 bool Scheduler::prefill_step() {
@@ -105,6 +59,11 @@ bool Scheduler::prefill_step() {
   return true;
 }
 
+void Scheduler::save_all() {
+  for (const auto& task : running_) keeper_.finish(*task);
+  for (const auto& task : waiting_) keeper_.finish(*task);
+}
+
 void Scheduler::fail_all(const std::string& error) {
   for (const auto& task : running_) task->fail(error);
   for (const auto& task : waiting_) task->fail(error);
@@ -112,29 +71,54 @@ void Scheduler::fail_all(const std::string& error) {
 }
 
 void Scheduler::drop_ended() {
-  const auto over = [](const auto& task) { return task->over(); };
-  std::erase_if(waiting_, over);
-  if (std::erase_if(running_, over) > 0 && running_.empty()) audit();
+  // Another thread may cancel at any moment, so each task is asked only once.
+  const auto drop_from = [this](auto& tasks) {
+    bool dropped = false;
+    for (auto task = tasks.begin(); task != tasks.end();) {
+      const bool over = (*task)->over();
+      if (over) keeper_.finish(**task);
+      task = over ? tasks.erase(task) : task + 1;
+      dropped |= over;
+    }
+    return dropped;
+  };
+  drop_from(waiting_);
+  if (drop_from(running_) && idle()) audit();
 }
 
 void Scheduler::admit() {
-  if (waiting_.empty()) return;
-  const CachePool& pool = model_.pool();
-  // Frames are set aside for the tokens that are known, and never for a reply that may not come.
-  int spare = pool.frames.available();
-  for (const auto& task : running_) {
-    const Sequence& sequence = *task->sequence;
-    spare -= sequence.position() + 1 == task->length()
-                 ? sequence.frames_wanted(1)
-                 : pool.layout.peak_frames(task->length()) - sequence.frames_held();
+  auto task = waiting_.begin();
+  while (task != waiting_.end() && running() < model_.limits().sequences && fits(**task)) {
+    if (keeper_.should_wait(**task, running_)) {
+      ++task;
+      continue;
+    }
+    keeper_.start(**task);
+    running_.push_back(std::move(*task));
+    task = waiting_.erase(task);
   }
-  while (!waiting_.empty() && running() < model_.limits().sequences) {
-    spare -= pool.layout.peak_frames(waiting_.front()->length());
-    if (spare < 0) return;
-    waiting_.front()->sequence = std::make_unique<Sequence>(model_.pool());
-    running_.push_back(std::move(waiting_.front()));
-    waiting_.pop_front();
-  }
+}
+
+/// Room is set aside for the tokens that are known, and never for a reply that may not come.
+bool Scheduler::fits(const Task& task) const {
+  std::vector<int> lengths{task.length()};
+  for (const auto& other : running_) lengths.push_back(other->length());
+  return running_.empty() || model_.pool().could_hold(lengths);
+}
+
+/// Running tasks win over waiting ones, and those over the archive and over conversations that may never
+/// come back.
+bool Scheduler::relieve_shortage() {
+  if (keeper_.drop_point()) return true;
+  if (keeper_.in_archive_call()) return false;
+  if (keeper_.drop_load()) return true;
+  const auto youngest = std::find_if(waiting_.rbegin(), waiting_.rend(),
+                                     [](const auto& task) { return task->parked != nullptr; });
+  if (youngest == waiting_.rend()) return false;
+  log_warning("Host memory is full, so a waiting request of {} tokens will be read again",
+              (*youngest)->length());
+  (*youngest)->parked.reset();
+  return true;
 }
 
 bool Scheduler::has_rows(RowClass row_class) const {
@@ -155,7 +139,7 @@ void Scheduler::share_prompt_step() {
   int reserved = std::min(oldest.rows, round_up(room / 2, kPromptAlignment));
   for (Share& share : shares_) {
     if (share.task == oldest.task) reserved = 0;
-    if (share.rows > room - reserved) share.rows = align_down(room - reserved);
+    share.rows = share.task->prompt_rows_within(room - reserved);
     room -= share.rows;
   }
   std::erase_if(shares_, [](Share share) { return share.rows == 0; });
@@ -171,18 +155,19 @@ void Scheduler::share_reply_step() {
   }
 }
 
-/// The plan has room for one whole context, so this ends at the latest when only the oldest task is left.
+/// The plan has room for one whole context, so this ends at the latest when only one task is left.
 void Scheduler::share_within_pool(RowClass row_class) {
   while (true) {
     shares_.clear();
     row_class == RowClass::Prompt ? share_prompt_step() : share_reply_step();
     int wanted = 0;
     for (const auto& [task, rows] : shares_) wanted += task->sequence->frames_wanted(rows);
-    if (wanted <= model_.pool().frames.available() || running() == 1) return;
+    if (model_.pool().make_room(wanted) || running() == 1) return;
 
-    log_warning("The caches are full, so a request waits at {} tokens and will be read again",
-                running_.back()->length());
-    running_.back()->sequence.reset();
+    Task& last = *running_.back();
+    keeper_.park(last);
+    log_warning("The caches are full, so a request waits at {} tokens{}", last.length(),
+                last.parked ? "" : " and will be read again");
     waiting_.push_front(std::move(running_.back()));
     running_.pop_back();
   }
@@ -221,13 +206,15 @@ void Scheduler::run_shares(RowClass row_class) {
     task->sequence->commit(rows);
     if (task->sequence->position() == task->length()) task->emit(drawn[end_row - 1]);
   }
+  for (const Share& share : shares_) keeper_.after_step(*share.task);
 }
 
 void Scheduler::audit() const {
-  const FreeList& frames = model_.pool().frames;
-  if (frames.available() != frames.size()) {
-    log_error("Internal error: nothing runs, yet {} of {} cache frames are free", frames.available(),
-              frames.size());
+  const CachePool& pool = model_.pool();
+  const int device = pool.frames().in_use();
+  const int host = pool.host().in_use();
+  if (device != pool.idle_frames() || (keeper_.holds_nothing() && device + host > 0)) {
+    log_error("Internal error: nothing runs, yet {} device and {} host frames are in use", device, host);
   }
 }
 

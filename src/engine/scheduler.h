@@ -1,50 +1,53 @@
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "engine/request.h"
+#include "engine/point_keeper.h"
+#include "engine/task.h"
 #include "engine/token_mask.h"
 #include "forward/device_model.h"
 
 namespace bellows {
 
-struct Submission {
-  GenerationRequest request;
-  TokenSink sink;
-  /// Once true, the request is dropped without another event. May be null.
-  std::shared_ptr<const std::atomic<bool>> cancelled;
-};
-
 /// Throws Error if the model can never run the request.
 void check_request(const GenerationRequest& request, const DeviceModel& model);
 
 /// Decides what each step holds. Requests start in order of arrival, once their prompt fits the pool. If the
-/// pool runs out later, the youngest goes back to wait, and is then replayed to the same bits.
+/// pool runs out later, saved points go first, and then the last to start goes back to wait: parked as a
+/// saved point or, with no room for that, to be read again.
 class Scheduler {
  public:
-  Scheduler(DeviceModel& model, const TokenMask& mask);
+  enum class Activity : uint8_t {
+    Stepped,
+    Waiting,  // for the archive: call again soon
+    Idle,
+  };
+
+  Scheduler(DeviceModel& model, const TokenMask& mask, const ReuseOptions& reuse = {});
   ~Scheduler();
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   /// The request must pass check_request().
   void add(Submission submission);
 
   /// Runs one step, if there is work. A step that fails ends its own requests; DeviceLost is thrown on.
-  void step();
+  Activity step();
   /// Like step(), but runs only a prompt step. Returns false if there was none to run.
   bool prefill_step();
 
-  /// Ends every request with this error.
+  /// Saves what every request has read, as a cancel would.
+  void save_all();
+  /// Ends every request with this error. Does not touch the device.
   void fail_all(const std::string& error);
 
   [[nodiscard]] bool idle() const { return running_.empty() && waiting_.empty(); }
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
 
  private:
-  struct Task;
   /// A task's next `rows` rows.
   struct Share {
     Task* task;
@@ -53,6 +56,8 @@ class Scheduler {
 
   void drop_ended();
   void admit();
+  [[nodiscard]] bool fits(const Task& task) const;
+  bool relieve_shortage();
   [[nodiscard]] bool has_rows(RowClass row_class) const;
   void share_prompt_step();
   void share_reply_step();
@@ -63,8 +68,9 @@ class Scheduler {
 
   DeviceModel& model_;
   TokenMask mask_;
+  PointKeeper keeper_;
   std::deque<std::unique_ptr<Task>> waiting_;   // oldest first
-  std::vector<std::unique_ptr<Task>> running_;  // oldest first, and older than all that wait
+  std::vector<std::unique_ptr<Task>> running_;  // in order of starting
   int reply_turns_ = 0;                         // reply steps that go before the next prompt step
   std::vector<Share> shares_;                   // of the step being made
   Batch batch_;

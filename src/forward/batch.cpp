@@ -6,10 +6,9 @@ void Sequence::commit(int rows) {
   const bool reply = last_class_ == RowClass::Reply;
   require(rows == uncommitted_ || (reply && rows >= 0 && rows < uncommitted_),
           "internal error: cannot commit {} of a step's {} rows", rows, uncommitted_);
-  position_ += rows;
   if (reply) pending_ += rows;
   uncommitted_ = 0;
-  pages_.trim(position_);
+  pages_.advance(rows);
 }
 
 void Batch::reset(RowClass new_class) {

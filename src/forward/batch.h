@@ -14,22 +14,22 @@ class Sequence {
   explicit Sequence(CachePool& pool) : pages_(pool) {}
 
   /// How many rows have been committed.
-  [[nodiscard]] int position() const { return position_; }
+  [[nodiscard]] int position() const { return pages_.position(); }
 
   /// Accepts the first `rows` rows of its last step: all of a prompt step, or any prefix of a reply step.
   /// This only counts them. The next step folds them into the recurrent state and overwrites the rest.
   void commit(int rows);
 
   /// How many frames a step of `rows` more rows would take from the pool.
-  [[nodiscard]] int frames_wanted(int rows) const { return pages_.frames_wanted(position_, rows); }
-  [[nodiscard]] int frames_held() const { return pages_.frames_held(); }
+  [[nodiscard]] int frames_wanted(int rows) const { return pages_.frames_wanted(rows); }
+  [[nodiscard]] int pages_held() const { return pages_.pages_held(); }
 
  private:
+  friend class DeviceModel;
   friend class StepWriter;
 
   PageTable pages_;
   std::vector<Token> tokens_;  // the committed ones, then the rest of the last step
-  int position_ = 0;
   int pending_ = 0;
   int uncommitted_ = 0;  // rows of the last step, until commit()
   RowClass last_class_ = RowClass::Prompt;

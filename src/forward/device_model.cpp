@@ -19,6 +19,11 @@ Activations place_activations(const Model& model, const StepLimits& limits, cons
   return {model, limits, backend.operand_element_bytes(), arena};
 }
 
+FarCaches place_far_caches(const MemoryPlan& plan, std::span<std::byte> memory) {
+  Arena arena(memory);
+  return {plan.caches, plan.far_cache_slots, arena};
+}
+
 }  // namespace
 
 DeviceModel::DeviceParts::DeviceParts(const MemoryPlan& plan, Backend& backend)
@@ -29,6 +34,7 @@ DeviceModel::DeviceParts::DeviceParts(const MemoryPlan& plan, Backend& backend)
   inputs = arena.take_bytes(plan.input_bytes());
   scratch = arena.take_bytes(plan.scratch_bytes);
   tables = arena.take_bytes(plan.table_bytes);
+  far_caches = arena.take_bytes(plan.far_cache_bytes);
   frames = arena.take_bytes(plan.pool_bytes());
 }
 
@@ -39,11 +45,12 @@ DeviceModel::DeviceModel(const Model& model, const MemoryPlan& plan, Backend& ba
       backend_(backend),
       candidates_(options.candidates > 0 ? std::min(options.candidates, model.vocabulary) : model.vocabulary),
       device_(plan, backend),
-      pool_{plan.caches, FreeList(plan.frames), FreeList(plan.limits().sequences)},
-      pass_(model, plan_.caches,
-            load_weights(model, plan.head, backend, device_.weights, workers, options.progress),
+      pool_(plan.caches, backend, device_.frames, plan.host_frames),
+      far_caches_(place_far_caches(plan, device_.far_caches)),
+      pass_(model, plan_.caches, far_caches_,
+            load_weights(model, plan, backend, device_.weights, workers, options.progress),
             place_activations(model, plan.limits(), backend, device_.activations), backend),
-      writer_(model, workers),
+      writer_(model, pool_, workers),
       prompt_blocks_{backend.allocate_pinned(plan.prompt_input_bytes),
                      backend.allocate_pinned(plan.prompt_input_bytes)},
       reply_block_(backend.allocate_pinned(plan.reply_input_bytes)),
@@ -51,6 +58,7 @@ DeviceModel::DeviceModel(const Model& model, const MemoryPlan& plan, Backend& ba
   backend_.set_scratch(device_.scratch, limits());
   // An entry without a page then points into the pool all the same.
   backend_.load_bytes(device_.tables.data(), std::vector<std::byte>(device_.tables.size()));
+  if (!device_.far_caches.empty()) backend_.fill_with_zeros(device_.far_caches);
   if (options.record_replies) record_replies();
 }
 
@@ -81,13 +89,35 @@ std::span<const Token> DeviceModel::run(const Batch& batch) {
   }
 }
 
-void DeviceModel::synchronize() {
-  try {
-    backend_.synchronize();
-  } catch (const Error& error) {
-    // The fault may lie in an earlier prompt step, so no sequence can be trusted any more.
-    throw DeviceLost(error.what());
+std::shared_ptr<const SavedPoint> DeviceModel::save(Sequence& sequence) {
+  require(sequence.uncommitted_ == 0, "internal error: a sequence is saved before its step is committed");
+  const auto text = std::span(sequence.tokens_).first(sequence.position());
+  auto point = std::make_shared<SavedPoint>(pool_, std::vector(text.begin(), text.end()));
+  if (sequence.pending_ > 0) fold_pending(sequence);
+  return sequence.pages_.save(*point) ? point : nullptr;
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): making room may drop the caller's reference.
+std::unique_ptr<Sequence> DeviceModel::restore(std::shared_ptr<const SavedPoint> point) {
+  auto sequence = std::make_unique<Sequence>(pool_);
+  if (!sequence->pages_.restore(*point)) return nullptr;
+  sequence->tokens_.assign(point->tokens().begin(), point->tokens().end());
+  return sequence;
+}
+
+FarCache::Counters DeviceModel::far_cache_counters() {
+  FarCache::Counters total{};
+  const std::span<const std::byte> device = far_caches_.counters;
+  if (device.empty()) return total;
+  const Buffer host = backend_.allocate_pinned(device.size());
+  backend_.download({host.get(), device.size()}, device.data());
+  synchronize();
+  for (const FarCache::Counters& layer :
+       std::span(array_at<FarCache::Counters>(host.get()), model_.layers.size())) {
+    total.reads += layer.reads;
+    total.misses += layer.misses;
   }
+  return total;
 }
 
 void DeviceModel::read_logits(int first_row, std::span<float> out) {
@@ -150,7 +180,9 @@ void DeviceModel::record_replies() {
 void DeviceModel::run_prompt(const Batch& batch) {
   const StepSize size = batch.size();
   std::swap(prompt_blocks_[0], prompt_blocks_[1]);
-  const WrittenStep written = writer_.write(batch, size, {prompt_blocks_[0].get(), plan_.prompt_input_bytes});
+  Staging staging(pool_);
+  const WrittenStep written =
+      writer_.write(batch, size, {prompt_blocks_[0].get(), plan_.prompt_input_bytes}, &staging);
   synchronize();  // Only now, so that the writing overlapped the last step. It frees the other block.
   queue_inputs(written);
 
@@ -158,7 +190,9 @@ void DeviceModel::run_prompt(const Batch& batch) {
   const StepInputs inputs(model_, size.rows, size.sequences, arena);
   StepView step = view(RowClass::Prompt, size, inputs);
   step.host_spans = written.spans;
-  pass_.run(step, inputs, batch.wants_logits ? TextPass::Reach::FinalNorm : TextPass::Reach::Caches);
+  pass_.run(step, inputs, batch.wants_logits ? TextPass::Reach::FinalNorm : TextPass::Reach::Caches,
+            staging.copies());
+  backend_.await_aside();  // The pass may have stopped short of a layer that was being staged.
   if (batch.wants_logits) last_step_ = step;
 }
 
@@ -169,6 +203,9 @@ void DeviceModel::run_reply(const Batch& batch) {
   const StepSize size = replay ? recorded->size : batch.size();
 
   queue_inputs(writer_.write(batch, size, {reply_block_.get(), plan_.reply_input_bytes}));
+  if (pool_.far_caches_went_stale() && plan_.far_cache_slots > 0) {
+    backend_.fill_with_zeros(far_caches_.tags_and_last_used);
+  }
   if (replay) {
     recorded->recording->replay();
   } else {
@@ -178,6 +215,16 @@ void DeviceModel::run_reply(const Batch& batch) {
   Arena arena(device_.inputs);
   last_step_ = view(RowClass::Reply, batch.size(), StepInputs(model_, size.rows, size.sequences, arena));
   synchronize();
+}
+
+void DeviceModel::fold_pending(Sequence& sequence) {
+  constexpr StepSize kSize{.rows = 1, .sequences = 1};  // the row is padding
+  last_step_ = {};
+  queue_inputs(writer_.write(Batch{.members = {{&sequence, 0}}}, kSize,
+                             {reply_block_.get(), plan_.reply_input_bytes}));
+  Arena arena(device_.inputs);
+  pass_.fold(view(RowClass::Reply, kSize, StepInputs(model_, kSize.rows, kSize.sequences, arena)));
+  synchronize();  // The next reply step fills the same block.
 }
 
 void DeviceModel::queue_inputs(const WrittenStep& written) {
@@ -212,7 +259,8 @@ StepView DeviceModel::view(RowClass row_class, StepSize size, const StepInputs& 
           .row_sequence = inputs.row_sequence,
           .page_tables = array_at<int32_t>(device_.tables.data()),
           .frames = device_.frames.data(),
-          .frame_bytes = plan_.caches.frame_bytes};
+          .frame_bytes = plan_.caches.frame_bytes,
+          .host_frames = pool_.host().address(0)};
 }
 
 }  // namespace bellows

@@ -23,7 +23,7 @@ struct DeviceModelOptions {
 };
 
 /// A model on a device, with all the memory that it will ever use. One thread at a time may call it. The
-/// model, the backend and the workers must outlive it, and it must outlive its sequences.
+/// model, the backend and the workers must outlive it, and it must outlive its sequences and saved points.
 class DeviceModel {
  public:
   DeviceModel(const Model& model, const MemoryPlan& plan, Backend& backend, WorkerPool& workers,
@@ -40,8 +40,18 @@ class DeviceModel {
   /// Fills `out` [n, vocabulary] with raw logits of the last step, which had reply rows or wanted logits.
   void read_logits(int first_row, std::span<float> out);
 
+  /// A point at the sequence's position, which is above 0 and follows a commit(). The sequence goes on
+  /// unharmed. Null if the host has fewer frames available than CacheLayout::copied_frames(). It waits for
+  /// the device only after a reply step, whose logits are then gone.
+  std::shared_ptr<const SavedPoint> save(Sequence& sequence);
+  /// A new sequence at the point's position. Null if the pool cannot make room.
+  std::unique_ptr<Sequence> restore(std::shared_ptr<const SavedPoint> point);
+
   /// Waits for the last step.
-  void synchronize();
+  void synchronize() { pool_.synchronize(); }
+
+  /// The reads and misses of all layers so far. Waits for the device.
+  FarCache::Counters far_cache_counters();
 
   /// While one is set, steps are not replayed, and wait for the device after every layer.
   void observe(Observer observer) { pass_.observe(std::move(observer)); }
@@ -59,7 +69,7 @@ class DeviceModel {
     DeviceParts(const MemoryPlan& plan, Backend& backend);
 
     Buffer memory;
-    std::span<std::byte> weights, activations, inputs, scratch, tables, frames;
+    std::span<std::byte> weights, activations, inputs, scratch, tables, far_caches, frames;
   };
   struct RecordedStep {
     StepSize size;
@@ -70,6 +80,7 @@ class DeviceModel {
   void record_replies();
   void run_prompt(const Batch& batch);
   void run_reply(const Batch& batch);
+  void fold_pending(Sequence& sequence);
   void queue_inputs(const WrittenStep& written);
   void queue_reply(StepSize size);
   [[nodiscard]] StepView view(RowClass row_class, StepSize size, const StepInputs& inputs) const;
@@ -80,6 +91,7 @@ class DeviceModel {
   int candidates_;
   DeviceParts device_;
   CachePool pool_;
+  FarCaches far_caches_;
   TextPass pass_;
   StepWriter writer_;
   std::array<Buffer, 2> prompt_blocks_;  // pinned: the host fills one while the device may read the other

@@ -32,7 +32,9 @@ void gather_ngrams(const Engram& engram, std::span<const Token> text, float* out
 
 }  // namespace
 
-WrittenStep StepWriter::write(const Batch& batch, StepSize size, std::span<std::byte> block) {
+WrittenStep StepWriter::write(const Batch& batch, StepSize size, std::span<std::byte> block,
+                              Staging* staging) {
+  map_pages(batch, staging);
   Arena arena(block);
   const StepInputs inputs(model_, size.rows, size.sequences, arena);
   std::fill_n(inputs.spans, size.sequences, SequenceSpan{.first_row = static_cast<int>(batch.rows.size())});
@@ -51,19 +53,31 @@ WrittenStep StepWriter::write(const Batch& batch, StepSize size, std::span<std::
   return {block.first(arena.used()), inputs.spans, page_edit_offset, static_cast<int>(page_edits_.size())};
 }
 
-void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) {
+void StepWriter::map_pages(const Batch& batch, Staging* staging) {
+  int wanted = 0;
+  for (const auto& [sequence, rows] : batch.members) wanted += sequence->frames_wanted(rows);
+  const bool room = pool_.make_room(wanted);
+  require(room, "the caches are full: a step needs {} frames and {} are free", wanted,
+          pool_.frames().available());
+
+  tables_.clear();
+  for (const auto& [sequence, rows] : batch.members) tables_.emplace_back(&sequence->pages_)->grow(rows);
+  if (staging != nullptr) staging->borrow(tables_);
   page_edits_.clear();
+  for (PageTable* table : tables_) table->write_edits(page_edits_, staging);
+}
+
+void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) {
   int row = 0;
   for (int index = 0; const auto& [sequence, rows] : batch.members) {
-    sequence->pages_.grow(sequence->position_, rows, page_edits_);
     inputs.spans[index] = {.first_row = row,
                            .rows = rows,
-                           .position = sequence->position_,
+                           .position = sequence->position(),
                            .pending = std::exchange(sequence->pending_, 0),
                            .table = sequence->pages_.first_entry()};
     sequence->uncommitted_ = rows;
     sequence->last_class_ = batch.row_class;
-    sequence->tokens_.resize(sequence->position_);
+    sequence->tokens_.resize(sequence->position());
     for (const int end = row + rows; row < end; ++row) {
       sequence->tokens_.push_back(batch.rows[row].token);
       inputs.row_sequence[row] = index;

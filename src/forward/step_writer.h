@@ -5,6 +5,7 @@
 
 #include "base/worker_pool.h"
 #include "forward/batch.h"
+#include "memory/staging.h"
 #include "memory/step_buffers.h"
 
 namespace bellows {
@@ -20,18 +21,23 @@ struct WrittenStep {
 /// The host's part of a step.
 class StepWriter {
  public:
-  StepWriter(const Model& model, WorkerPool& workers) : model_(model), workers_(workers) {}
+  StepWriter(const Model& model, CachePool& pool, WorkerPool& workers)
+      : model_(model), pool_(pool), workers_(workers) {}
 
   /// Begins the batch's step in its sequences, and writes all that the device needs into `block`,
-  /// padded to `size`.
-  WrittenStep write(const Batch& batch, StepSize size, std::span<std::byte> block);
+  /// padded to `size`. A prompt step brings its `staging`.
+  WrittenStep write(const Batch& batch, StepSize size, std::span<std::byte> block,
+                    Staging* staging = nullptr);
 
  private:
-  void write_spans(const Batch& batch, const StepInputs& inputs);
+  void map_pages(const Batch& batch, Staging* staging);
+  static void write_spans(const Batch& batch, const StepInputs& inputs);
   void write_row(const Batch& batch, int index, const StepInputs& inputs) const;
 
   const Model& model_;
+  CachePool& pool_;
   WorkerPool& workers_;
+  std::vector<PageTable*> tables_;
   std::vector<PageTableEdit> page_edits_;
 };
 

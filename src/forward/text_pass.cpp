@@ -11,14 +11,17 @@ Rows narrowed(Rows rows, int width) {
 
 }  // namespace
 
-void TextPass::run(const StepView& step, const StepInputs& inputs, Reach reach) {
+void TextPass::run(const StepView& step, const StepInputs& inputs, Reach reach,
+                   std::span<const FrameCopies> staged) {
   const Activations& x = buffers_;
   const float eps = model_.residual.norm_eps;
   auto ngrams = inputs.ngrams.begin();
+  stage_next(staged);
 
   for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
     const LayerWeights& weights = weights_.layers[layer];
     const bool stops_at_cache = reach == Reach::Caches && layer + 1 == model_.layers.size();
+    weights_.stream.enter(layer);
     backend_.cross_boundary(step, boundary_before(layer, inputs));
 
     if (std::holds_alternative<DeltaWeights>(weights.mixer)) {
@@ -32,8 +35,7 @@ void TextPass::run(const StepView& step, const StepInputs& inputs, Reach reach) 
       backend_.project(step, *weights.mixer_in, x.normed, op.projected);
       backend_.store_keys(step, op);
       if (stops_at_cache) return;
-      if (op.shape.sparse()) backend_.select_blocks(step, op);
-      backend_.attend(step, op);
+      attend(step, op, staged.empty() ? staged : staged.subspan(layer));
       backend_.project(step, *weights.mixer_out, op.out, x.mixer_out);
     }
 
@@ -51,6 +53,29 @@ void TextPass::run(const StepView& step, const StepInputs& inputs, Reach reach) 
     if (observer_) report(step, layer);
   }
   backend_.cross_boundary(step, boundary_before(model_.layers.size(), inputs));
+}
+
+/// `staged` starts with this layer's copies.
+void TextPass::attend(const StepView& step, const AttentionOp& op, std::span<const FrameCopies> staged) {
+  const bool reads_staged = !staged.empty() && !staged.front().list().empty();
+  if (op.shape.sparse()) backend_.select_blocks(step, op);
+  if (reads_staged) backend_.await_aside();
+  backend_.attend(step, op);
+  if (reads_staged) stage_next(staged.subspan(1));
+}
+
+/// Layers share the staging frames, so one's copies run beside the layers since the last that used them.
+void TextPass::stage_next(std::span<const FrameCopies> staged) {
+  const auto next =
+      std::ranges::find_if(staged, [](const FrameCopies& copies) { return !copies.list().empty(); });
+  if (next != staged.end()) backend_.copy_aside(next->list());
+}
+
+void TextPass::fold(const StepView& step) {
+  for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
+    if (std::holds_alternative<DeltaCache>(caches_.layers[layer]))
+      backend_.delta_rule(step, delta_rule_op(layer));
+  }
 }
 
 void TextPass::apply_head(const StepView& step, int first_row) {
@@ -102,7 +127,8 @@ AttentionOp TextPass::attention_op(size_t layer, const StepInputs& inputs) const
           .queries = narrowed(buffers_.queries, shape.output_width()),
           .index_queries = narrowed(buffers_.index_queries, shape.index_dim),
           .selected = shape.sparse() ? buffers_.selected : nullptr,
-          .out = narrowed(buffers_.mixed, shape.output_width())};
+          .out = narrowed(buffers_.mixed, shape.output_width()),
+          .far_cache = far_caches_.layers[layer]};
 }
 
 void TextPass::report(const StepView& step, size_t layer) {

@@ -5,7 +5,8 @@
 
 #include "forward/observer.h"
 #include "forward/weights.h"
-#include "memory/cache_layout.h"
+#include "memory/cache_pool.h"
+#include "memory/far_caches.h"
 #include "memory/step_buffers.h"
 
 namespace bellows {
@@ -18,15 +19,20 @@ class TextPass {
     FinalNorm,  // all the way to the head's input, which it leaves in Activations::normed
   };
 
-  TextPass(const Model& model, const CacheLayout& caches, Weights weights, Activations activations,
-           Backend& backend)
+  TextPass(const Model& model, const CacheLayout& caches, const FarCaches& far_caches, Weights weights,
+           Activations activations, Backend& backend)
       : model_(model),
         caches_(caches),
+        far_caches_(far_caches),
         weights_(std::move(weights)),
         buffers_(activations),
         backend_(backend) {}
 
-  void run(const StepView& step, const StepInputs& inputs, Reach reach);
+  /// `staged` is Staging::copies() for a prompt step.
+  void run(const StepView& step, const StepInputs& inputs, Reach reach,
+           std::span<const FrameCopies> staged = {});
+  /// Folds the pending rows of the step's spans, which have no rows, into the recurrent state.
+  void fold(const StepView& step);
 
   /// Fills Activations::logits from step.rows of the last run's rows, from `first_row` on.
   void apply_head(const StepView& step, int first_row);
@@ -39,10 +45,13 @@ class TextPass {
   [[nodiscard]] BoundaryOp boundary_before(size_t layer, const StepInputs& inputs) const;
   [[nodiscard]] DeltaRuleOp delta_rule_op(size_t layer) const;
   [[nodiscard]] AttentionOp attention_op(size_t layer, const StepInputs& inputs) const;
+  void attend(const StepView& step, const AttentionOp& op, std::span<const FrameCopies> staged);
+  void stage_next(std::span<const FrameCopies> staged);
   void report(const StepView& step, size_t layer);
 
   const Model& model_;
   const CacheLayout& caches_;
+  const FarCaches& far_caches_;
   Weights weights_;
   Activations buffers_;
   Backend& backend_;

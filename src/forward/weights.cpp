@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
-#include "memory/arena.h"
+#include "backend/arena.h"
 
 namespace bellows {
 namespace {
@@ -17,7 +17,8 @@ std::vector<float> floats_of(const StoredMatrix& matrix) {
 /// Gives each weight its place. Parameters are copied at once; matrices are noted, and loaded together.
 class Loader {
  public:
-  Loader(Backend& backend, std::span<std::byte> memory) : backend_(backend), arena_(memory) {}
+  Loader(Backend& backend, std::span<std::byte> memory, WeightStream& stream)
+      : backend_(backend), arena_(memory), stream_(stream) {}
 
   /// Null if there are no values.
   template <typename T>
@@ -28,12 +29,19 @@ class Loader {
     return device;
   }
 
-  /// `linear` must stay where it is until load_matrices().
-  void note(const LinearSpec& spec, std::unique_ptr<Linear>& linear) {
-    jobs_.push_back({spec, arena_.take_bytes(backend_.weight_bytes(spec)), &linear});
+  /// Here and below, what receives a Linear must stay where it is until load_matrices().
+  void place_head(const LinearSpec& spec, std::unique_ptr<Linear>& head) {
+    resident_.push_back({spec, arena_.take_bytes(backend_.weight_bytes(spec)), &head});
   }
 
-  void place(const Layer& layer, LayerWeights& weights) {
+  void place(const Layer& layer, LayerWeights& weights, bool streamed) {
+    Arena passing(stream_.place(streamed_.size()));
+    Arena& arena = streamed ? passing : arena_;
+    Jobs& jobs = streamed ? streamed_.emplace_back() : resident_;
+    const auto note = [&](const LinearSpec& spec, std::unique_ptr<Linear>& linear) {
+      jobs.push_back({spec, arena.take_bytes(backend_.weight_bytes(spec)), &linear});
+    };
+
     const LayerSpecs specs = layer_specs(layer);
     if (layer.hyper) weights.hyper = copy_hyper(*layer.hyper);
     weights.mixer_norm = copy(layer.mixer_norm);
@@ -52,10 +60,8 @@ class Loader {
   }
 
   void load_matrices(WorkerPool& workers, const Progress& progress) {
-    // Biggest first, so that no worker begins the head when the others are nearly done.
-    std::ranges::stable_sort(jobs_, std::greater(), [](const Job& job) { return job.memory.size(); });
-    size_t total = 0;
-    for (const Job& job : jobs_) total += job.memory.size();
+    size_t total = bytes_of(resident_);
+    for (const Jobs& layer : streamed_) total += bytes_of(layer);
 
     std::mutex mutex;
     size_t done = 0;
@@ -64,12 +70,21 @@ class Loader {
       done += bytes;
       if (progress) progress("Loading weights", done, total);
     };
+    const auto load = [&](Jobs& jobs) {
+      // Biggest first, so that no worker begins the head when the others are nearly done.
+      std::ranges::stable_sort(jobs, std::greater(), [](const Job& job) { return job.memory.size(); });
+      workers.for_each(std::ssize(jobs), [&](int64_t index, int /*worker*/) {
+        const Job& job = jobs[index];
+        *job.linear = backend_.load_linear(job.spec, job.memory);
+        advance(job.memory.size());
+      });
+    };
     advance(0);
-    workers.for_each(std::ssize(jobs_), [&](int64_t index, int /*worker*/) {
-      const Job& job = jobs_[index];
-      *job.linear = backend_.load_linear(job.spec, job.memory);
-      advance(job.memory.size());
-    });
+    load(resident_);
+    for (Jobs& layer : streamed_) {
+      load(layer);
+      stream_.keep_next(bytes_of(layer));
+    }
   }
 
  private:
@@ -78,6 +93,13 @@ class Loader {
     std::span<std::byte> memory;
     std::unique_ptr<Linear>* linear;
   };
+  using Jobs = std::vector<Job>;
+
+  static size_t bytes_of(const Jobs& jobs) {
+    size_t bytes = 0;
+    for (const Job& job : jobs) bytes += Arena::padded(job.memory.size());
+    return bytes;
+  }
 
   HyperWeights copy_hyper(const HyperConnection& hyper) {
     std::vector<float> dynamic = floats_of(hyper.dynamic);
@@ -109,21 +131,25 @@ class Loader {
 
   Backend& backend_;
   Arena arena_;
-  std::vector<Job> jobs_;
+  WeightStream& stream_;
+  Jobs resident_;
+  std::vector<Jobs> streamed_;  // by turn
 };
 
 }  // namespace
 
-Weights load_weights(const Model& model, HeadFormat head, Backend& backend, std::span<std::byte> memory,
-                     WorkerPool& workers, const Progress& progress) {
-  Loader loader(backend, memory);
-  Weights weights;
+Weights load_weights(const Model& model, const MemoryPlan& plan, Backend& backend,
+                     std::span<std::byte> memory, WorkerPool& workers, const Progress& progress) {
+  const size_t place_bytes = Streaming::kPlaces * plan.streaming.place_bytes;
+  Weights weights{.stream = {plan.streaming, memory.first(place_bytes), backend}};
+  Loader loader(backend, memory.subspan(place_bytes), weights.stream);
   weights.layers.resize(model.layers.size());
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    loader.place(model.layers[layer], weights.layers[layer]);
+    loader.place(model.layers[layer], weights.layers[layer],
+                 std::ranges::binary_search(plan.streaming.layers, static_cast<int>(layer)));
   }
   weights.final_norm = loader.copy(model.final_norm);
-  loader.note(head_spec(model, head), weights.head);
+  loader.place_head(head_spec(model, plan.head), weights.head);
   loader.load_matrices(workers, progress);
   return weights;
 }

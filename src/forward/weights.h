@@ -8,7 +8,8 @@
 
 #include "base/progress.h"
 #include "base/worker_pool.h"
-#include "memory/weight_specs.h"
+#include "forward/weight_stream.h"
+#include "memory/plan.h"
 
 namespace bellows {
 
@@ -36,10 +37,11 @@ struct Weights {
   std::vector<LayerWeights> layers;
   const float* final_norm = nullptr;
   std::unique_ptr<Linear> head;
+  WeightStream stream;
 };
 
-/// Loads them in parallel into `memory`, which has weight_bytes().
-Weights load_weights(const Model& model, HeadFormat head, Backend& backend, std::span<std::byte> memory,
-                     WorkerPool& workers, const Progress& progress);
+/// Loads them in parallel into `memory`, which has the plan's weight_bytes.
+Weights load_weights(const Model& model, const MemoryPlan& plan, Backend& backend,
+                     std::span<std::byte> memory, WorkerPool& workers, const Progress& progress);
 
 }  // namespace bellows

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "memory/arena.h"
+#include "backend/arena.h"
 
 namespace bellows {
 namespace {
@@ -16,8 +16,7 @@ int pages_for(const Stream& stream, int rows) {
 /// Lays streams one after another in the page table, with pages as long as fit the layout's frames.
 class StreamPlacer {
  public:
-  StreamPlacer(CacheLayout& layout, int cache_element_bytes)
-      : layout_(layout), element_bytes_(cache_element_bytes) {}
+  explicit StreamPlacer(CacheLayout& layout) : layout_(layout) {}
 
   /// The smallest frame that would have served every stream so far.
   [[nodiscard]] size_t least_frame_bytes() const { return least_frame_bytes_; }
@@ -26,27 +25,33 @@ class StreamPlacer {
     const DeltaShape& shape = mixer.shape;
     const int head_bytes = shape.head_dim * kFloatBytes;
     DeltaCache cache{.log_rows = layout_.limits.reply_rows_per_sequence};
-    cache.state = place(Retention::Fixed, shape.value_heads, shape.head_dim * head_bytes);
-    cache.conv = place(Retention::Fixed, shape.conv_heads(), cache.conv_ring() * head_bytes);
-    cache.log = place(Retention::Fixed, shape.value_heads, cache.log_rows * 3 * head_bytes);
+    cache.state = place(StreamKind::State, Retention::Fixed, shape.value_heads, shape.head_dim * head_bytes);
+    cache.conv =
+        place(StreamKind::Conv, Retention::Fixed, shape.conv_heads(), cache.conv_ring() * head_bytes);
+    cache.log = place(StreamKind::Log, Retention::Fixed, shape.value_heads, cache.log_rows * 3 * head_bytes);
     return cache;
   }
 
   LayerCache operator()(const Attention& mixer) {
     const AttentionShape& shape = mixer.shape;
-    const int token_bytes = shape.kv_heads * 2 * shape.head_dim * element_bytes_;
-    if (!shape.sparse()) return AttentionCache{.tokens = place(Retention::Growing, 1, token_bytes)};
-    const int index_bytes = shape.index_dim * element_bytes_;
+    const int token_bytes = key_value_row_bytes(shape, layout_.format, layout_.element_bytes);
+    if (!shape.sparse()) {
+      return AttentionCache{.tokens = place(StreamKind::Tokens, Retention::Growing, 1, token_bytes),
+                            .format = layout_.format};
+    }
+    const int index_bytes = shape.index_dim * layout_.element_bytes;
     return AttentionCache{
-        .tokens = place(Retention::Recent, std::max(shape.window, shape.block) - 1, token_bytes),
-        .index_tokens = place(Retention::Recent, shape.block - 1, index_bytes),
-        .blocks = place(Retention::Growing, shape.block, token_bytes),
-        .index_blocks = place(Retention::Growing, shape.block, index_bytes),
+        .tokens = place(StreamKind::Tokens, Retention::Recent, std::max(shape.window, shape.block) - 1,
+                        token_bytes),
+        .index_tokens = place(StreamKind::IndexTokens, Retention::Recent, shape.block - 1, index_bytes),
+        .blocks = place(StreamKind::Blocks, Retention::Growing, shape.block, token_bytes),
+        .index_blocks = place(StreamKind::IndexBlocks, Retention::Growing, shape.block, index_bytes),
+        .format = layout_.format,
     };
   }
 
  private:
-  Stream place(Retention retention, int extent, int row_bytes) {
+  Stream place(StreamKind kind, Retention retention, int extent, int row_bytes) {
     const size_t least_rows = retention == Retention::Fixed ? 1 : AttentionCache::kMinPageRows;
     least_frame_bytes_ = std::max(least_frame_bytes_, Arena::padded(least_rows * row_bytes));
     const size_t page_rows = std::max(least_rows, layout_.frame_bytes / row_bytes);
@@ -54,7 +59,7 @@ class StreamPlacer {
     const Stream stream{.first_entry = layout_.table_entries,
                         .page_shift = std::countr_zero(std::bit_floor(page_rows)),
                         .row_bytes = row_bytes};
-    StreamRule rule{stream, retention, extent};
+    StreamRule rule{stream, static_cast<int>(layout_.layers.size()), kind, retention, extent};
     int entries = rule.peak_pages(layout_.limits.context, layout_.step_rows());
     if (retention == Retention::Recent) {
       entries = static_cast<int>(std::bit_ceil(static_cast<unsigned>(entries)));
@@ -67,7 +72,6 @@ class StreamPlacer {
   }
 
   CacheLayout& layout_;
-  int element_bytes_;
   size_t least_frame_bytes_ = kBufferAlignment;
 };
 
@@ -86,15 +90,21 @@ int StreamRule::peak_pages(int length, int step_rows) const {
   return std::min(all, 1 + pages_for(stream, extent + step_rows - 1));
 }
 
-CacheLayout::CacheLayout(const Model& model, const StepLimits& step_limits, int cache_element_bytes)
-    : limits(step_limits) {
+int StreamRule::finished_pages(int position) const {
+  if (retention == Retention::Fixed) return 0;
+  return (retention == Retention::Growing ? position / extent : position) >> stream.page_shift;
+}
+
+CacheLayout::CacheLayout(const Model& model, const StepLimits& step_limits, int cache_element_bytes,
+                         CacheFormat cache_format)
+    : limits(step_limits), element_bytes(cache_element_bytes), format(cache_format) {
   // A trial finds the frame's size, on which the real placement depends.
   CacheLayout trial = *this;
-  StreamPlacer trial_placer(trial, cache_element_bytes);
+  StreamPlacer trial_placer(trial);
   for (const Layer& layer : model.layers) std::visit(trial_placer, layer.mixer);
   frame_bytes = trial_placer.least_frame_bytes();
 
-  StreamPlacer placer(*this, cache_element_bytes);
+  StreamPlacer placer(*this);
   for (const Layer& layer : model.layers) layers.push_back(std::visit(placer, layer.mixer));
 }
 
@@ -104,12 +114,45 @@ int CacheLayout::peak_frames(int length) const {
   return frames;
 }
 
-int CacheLayout::peak_new_frames() const {
+int CacheLayout::least_frames(int length) const {
   int frames = 0;
   for (const StreamRule& rule : streams) {
-    // Whole pages of the step's rows, and a begun one in each sequence.
-    frames += rule.retention == Retention::Fixed ? limits.sequences * pages_for(rule.stream, rule.extent)
-                                                 : limits.sequences + pages_for(rule.stream, step_rows());
+    const int all = rule.peak_pages(length, step_rows());
+    // A step writes to a begun page and to those that its own rows fill.
+    frames +=
+        rule.spills() ? std::min(all, 1 + pages_for(rule.stream, ceil_div(step_rows(), rule.extent))) : all;
+  }
+  return frames;
+}
+
+int CacheLayout::staging_frames(int length) const {
+  int frames = 0;
+  for (const StreamRule& rule : streams) {
+    if (rule.spills()) frames = std::max(frames, rule.finished_pages(length));
+  }
+  return frames;
+}
+
+int CacheLayout::spilled_frames(int length, int frames) const {
+  if (peak_frames(length) <= frames) return 0;
+  int finished = 0;
+  for (const StreamRule& rule : streams) finished += rule.spills() ? rule.finished_pages(length) : 0;
+  return std::min(finished, peak_frames(length) + staging_frames(length) - frames);
+}
+
+int CacheLayout::copied_frames(int position) const {
+  int frames = 0;
+  for (const StreamRule& rule : streams) {
+    frames += rule.saved_pages(position).end - rule.finished_pages(position);
+  }
+  return frames;
+}
+
+int CacheLayout::point_frames(int position) const {
+  int frames = copied_frames(position);
+  for (const StreamRule& rule : streams) {
+    if (rule.retention != Retention::Recent) continue;
+    frames += rule.finished_pages(position) - rule.pages(position, 0).first;
   }
   return frames;
 }

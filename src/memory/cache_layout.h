@@ -26,8 +26,13 @@ enum class Retention : uint8_t {
   Recent,   // a row for each position, which the next `extent` positions may read
 };
 
+/// The members of DeltaCache and AttentionCache.
+enum class StreamKind : uint8_t { State, Conv, Log, Tokens, IndexTokens, Blocks, IndexBlocks };
+
 struct StreamRule {
   Stream stream;
+  int layer = 0;
+  StreamKind kind = StreamKind::State;
   Retention retention = Retention::Fixed;
   int extent = 0;
 
@@ -35,6 +40,14 @@ struct StreamRule {
   [[nodiscard]] PageRange pages(int position, int rows) const;
   /// The most pages held at once on the way to `length` positions, in steps of at most `step_rows`.
   [[nodiscard]] int peak_pages(int length, int step_rows) const;
+  /// The pages that a point saved at `position` holds. Its log is empty.
+  [[nodiscard]] PageRange saved_pages(int position) const {
+    return kind == StreamKind::Log ? PageRange{} : pages(position, 0);
+  }
+  /// The pages before this one hold only committed rows, so they never change again.
+  [[nodiscard]] int finished_pages(int position) const;
+  /// Whether ops can read its finished pages from the host.
+  [[nodiscard]] bool spills() const { return kind == StreamKind::Blocks; }
 };
 
 using LayerCache = std::variant<DeltaCache, AttentionCache>;
@@ -42,15 +55,30 @@ using LayerCache = std::variant<DeltaCache, AttentionCache>;
 /// Every page of every stream is one frame, so all caches share a pool that cannot fragment.
 struct CacheLayout {
   CacheLayout() = default;
-  CacheLayout(const Model& model, const StepLimits& step_limits, int cache_element_bytes);
+  CacheLayout(const Model& model, const StepLimits& step_limits, int cache_element_bytes,
+              CacheFormat cache_format = CacheFormat::Native);
 
   /// The most frames that a sequence holds at once on its way to `length` positions.
   [[nodiscard]] int peak_frames(int length) const;
-  /// The most frames that one step can add to its sequences.
-  [[nodiscard]] int peak_new_frames() const;
+  /// How many of those must be on the device. The others may spill to the host.
+  [[nodiscard]] int least_frames(int length) const;
+  /// The device frames through which a prompt step reads one layer's spilled pages. It is slow with fewer.
+  [[nodiscard]] int staging_frames(int length) const;
+  /// The host frames that such a sequence fills beside a device pool of `frames`, at least least_frames().
+  [[nodiscard]] int spilled_frames(int length, int frames) const;
+
+  /// The host frames that saving a point takes at once: the recurrent state and the unfinished pages.
+  [[nodiscard]] int copied_frames(int position) const;
+  /// Those and its windows: what it holds that a much later point of the same text does not.
+  [[nodiscard]] int point_frames(int position) const;
+
+  /// The most page-table edits that one step can need.
+  [[nodiscard]] int peak_edits() const { return limits.sequences * table_entries; }
   [[nodiscard]] int step_rows() const { return std::max(limits.prompt_rows, limits.reply_rows); }
 
   StepLimits limits;
+  int element_bytes = 0;  // of the backend's caches
+  CacheFormat format = CacheFormat::Native;
   size_t frame_bytes = 0;
   int table_entries = 0;  // of one sequence
   std::vector<StreamRule> streams;

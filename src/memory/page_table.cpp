@@ -1,75 +1,186 @@
 #include "memory/page_table.h"
 
-#include <numeric>
+#include "memory/staging.h"
 
 namespace bellows {
 namespace {
 
-int entry_of(const Stream& stream, int page) { return stream.entry(page << stream.page_shift); }
+/// Pages of a stream leave together, so that they are neighbours on the host and come back in one copy.
+constexpr int kSpillPages = 16;
 
 }  // namespace
 
-FreeList::FreeList(int size) : size_(size), free_(size) { std::iota(free_.rbegin(), free_.rend(), 0); }
-
-int32_t FreeList::take() {
-  require(!free_.empty(), "internal error: all {} places of a pool are taken", size_);
-  const int32_t number = free_.back();
-  free_.pop_back();
-  return number;
-}
-
 PageTable::PageTable(CachePool& pool)
     : pool_(pool),
-      entries_(pool.layout.table_entries),
-      held_(pool.layout.streams.size()),
-      table_(pool.tables.take()) {}
-
-PageTable::~PageTable() {
-  for (size_t stream = 0; stream < held_.size(); ++stream) free_before(stream, held_[stream].end);
-  pool_.tables.give_back(table_);
+      pages_(pool.layout().table_entries),
+      mapped_(pages_.size()),
+      number_(pool.table_numbers_.take()) {
+  for (const StreamRule& rule : pool.layout().streams) streams_.push_back({.rule = &rule});
+  pool_.tables_.push_back(this);
 }
 
-int PageTable::frames_wanted(int position, int rows) const {
+PageTable::~PageTable() {
+  for (HeldStream& stream : streams_) release_before(stream, stream.held.end);
+  std::erase(pool_.tables_, this);
+  pool_.table_numbers_.give_back(number_);
+}
+
+int PageTable::frames_wanted(int rows) const {
   int wanted = 0;
-  for (size_t stream = 0; stream < held_.size(); ++stream) {
-    wanted += std::max(0, pool_.layout.streams[stream].pages(position, rows).end - held_[stream].end);
+  for (const HeldStream& stream : streams_) {
+    wanted += std::max(0, stream.rule->pages(position_, rows).end - stream.held.end);
   }
   return wanted;
 }
 
-void PageTable::grow(int position, int rows, std::vector<PageTableEdit>& edits) {
-  const int wanted = frames_wanted(position, rows);
+void PageTable::grow(int rows) {
+  const int wanted = frames_wanted(rows);
   if (wanted == 0) return;
-  require(wanted <= pool_.frames.available(), "the caches are full: a step needs {} frames and {} are free",
-          wanted, pool_.frames.available());
-  for (size_t stream = 0; stream < held_.size(); ++stream) {
-    const StreamRule& rule = pool_.layout.streams[stream];
-    const int end = rule.pages(position, rows).end;
-    for (int& page = held_[stream].end; page < end; ++page) {
-      const int entry = entry_of(rule.stream, page);
-      entries_[entry] = pool_.frames.take();
-      edits.push_back({.entry = first_entry() + entry, .frame = entries_[entry]});
+  require(wanted <= pool_.frames().available(), "the caches are full: a step needs {} frames and {} are free",
+          wanted, pool_.frames().available());
+  for (HeldStream& stream : streams_) {
+    const int end = stream.rule->pages(position_, rows).end;
+    for (int& page = stream.held.end; page < end; ++page)
+      pages_[entry_of(stream, page)] = pool_.new_device_page();
+  }
+}
+
+void PageTable::write_edits(std::vector<PageTableEdit>& edits, Staging* staging) {
+  const bool moved = staging != nullptr || staged_ || moves_seen_ != pool_.moves_;
+  for (HeldStream& stream : streams_) {
+    const int first = moved && stream.rule->spills() ? 0 : std::max(stream.mapped_end, stream.held.first);
+    for (int index = first; index < stream.held.end; ++index) {
+      const int entry = entry_of(stream, index);
+      Page& page = *pages_[entry];
+      int32_t frame = page.device;
+      if (!page.on_device()) {
+        frame = staging != nullptr ? staging->entry_for(stream.rule->layer, page.host) : ~page.host;
+        page.far_cached |= staging == nullptr;
+      }
+      if (std::exchange(mapped_[entry], frame) != frame || index >= stream.mapped_end) {
+        edits.push_back({.entry = first_entry() + entry, .frame = frame});
+      }
+    }
+    stream.mapped_end = stream.held.end;
+  }
+  moves_seen_ = pool_.moves_;
+  staged_ = staging != nullptr;
+}
+
+void PageTable::advance(int rows) {
+  position_ += rows;
+  for (HeldStream& stream : streams_) release_before(stream, stream.rule->pages(position_, 0).first);
+}
+
+bool PageTable::save(SavedPoint& point) const {
+  if (!pool_.host_.reserve(pool_.layout().copied_frames(position_))) return false;
+  FrameCopies copies(pool_);
+  for (size_t index = 0; index < streams_.size(); ++index) {
+    const HeldStream& stream = streams_[index];
+    const PageRange range = stream.rule->saved_pages(position_);
+    const int finished = stream.rule->finished_pages(position_);
+    for (int number = range.first; number < range.end; ++number) {
+      const PageRef page = page_of(stream, number);
+      if (number < finished) {
+        pool_.add_holders(point.pages_[index].emplace_back(page), 0, 1);
+      } else {
+        copies.to_host(point.pages_[index].emplace_back(pool_.new_host_page())->host, page->device);
+      }
+    }
+  }
+  pool_.backend_.copy(copies.list());
+  return true;
+}
+
+bool PageTable::restore(const SavedPoint& point) {
+  position_ = point.position();
+  std::vector<PageRef> needed;  // on the device
+  for (size_t index = 0; index < streams_.size(); ++index) {
+    HeldStream& stream = streams_[index];
+    stream.held = {stream.rule->pages(position_, 0).first, stream.rule->finished_pages(position_)};
+    for (int number = stream.held.first; number < stream.held.end; ++number) {
+      const PageRef page = point.pages_[index][number - stream.held.first];
+      pool_.add_holders(pages_[entry_of(stream, number)] = page, 1, 0);
+      if (!page->on_device() && !stream.rule->spills()) needed.push_back(page);
+    }
+  }
+  if (!pool_.make_room(static_cast<int>(needed.size()) + frames_wanted(0))) return false;
+  pool_.copy_to_device(needed);
+  copy_unfinished(point);
+  recall_spilled();
+  return true;
+}
+
+void PageTable::copy_unfinished(const SavedPoint& point) {
+  grow(0);
+  FrameCopies copies(pool_);
+  for (size_t index = 0; index < streams_.size(); ++index) {
+    const HeldStream& stream = streams_[index];
+    const PageRange range = stream.rule->saved_pages(position_);
+    for (int number = stream.rule->finished_pages(position_); number < range.end; ++number) {
+      copies.to_device(page_of(stream, number)->device, point.pages_[index][number - range.first]->host);
+    }
+  }
+  pool_.backend_.copy(copies.list());
+}
+
+/// All or none, since a pool that cannot take them all is about to spill again. A page that another sequence
+/// reads on the host stays there.
+void PageTable::recall_spilled() {
+  std::vector<PageRef> spilled;
+  for (const HeldStream& stream : streams_) {
+    for (int number = 0; stream.rule->spills() && number < stream.held.end; ++number) {
+      const PageRef page = page_of(stream, number);
+      if (!page->on_device() && page->tables == 1) spilled.push_back(page);
+    }
+  }
+  const int lacking = static_cast<int>(spilled.size()) - pool_.frames().available();
+  if (lacking > pool_.idle_frames() || (lacking > 0 && pool_.evict_idle(lacking) < lacking)) return;
+  pool_.copy_to_device(spilled);
+  for (HeldStream& stream : streams_) stream.spilled_end = 0;
+}
+
+int PageTable::pages_held() const {
+  int pages = 0;
+  for (const HeldStream& stream : streams_) pages += stream.held.size();
+  return pages;
+}
+
+void PageTable::count_spilled(std::span<int> by_layer) const {
+  for (const HeldStream& stream : streams_) {
+    for (int number = 0; stream.rule->spills() && number < stream.held.end; ++number) {
+      by_layer[stream.rule->layer] += page_of(stream, number)->on_device() ? 0 : 1;
     }
   }
 }
 
-void PageTable::trim(int position) {
-  for (size_t stream = 0; stream < held_.size(); ++stream) {
-    const StreamRule& rule = pool_.layout.streams[stream];
-    if (rule.retention == Retention::Recent) free_before(stream, rule.pages(position, 0).first);
-  }
+int PageTable::spillable_pages() const {
+  int most = 0;
+  for (const HeldStream& stream : streams_) most = std::max(most, spillable_pages_of(stream));
+  return most;
 }
 
-int PageTable::frames_held() const {
-  int frames = 0;
-  for (const PageRange& range : held_) frames += range.size();
-  return frames;
+bool PageTable::spill() {
+  HeldStream& stream = *std::ranges::max_element(
+      streams_, {}, [&](const HeldStream& each) { return spillable_pages_of(each); });
+  const int first = stream.spilled_end;
+  const int end = first + std::min(kSpillPages, spillable_pages_of(stream));
+  pool_.move_to_host(std::span(pages_).subspan(entry_of(stream, first), end - first));
+  while (stream.spilled_end < end && !page_of(stream, stream.spilled_end)->on_device()) ++stream.spilled_end;
+  return stream.spilled_end > first;
 }
 
-void PageTable::free_before(size_t stream, int end_page) {
-  for (int& page = held_[stream].first; page < end_page; ++page) {
-    pool_.frames.give_back(entries_[entry_of(pool_.layout.streams[stream].stream, page)]);
-  }
+int PageTable::entry_of(const HeldStream& stream, int page) {
+  return stream.rule->stream.entry(page << stream.rule->stream.page_shift);
+}
+
+int PageTable::spillable_pages_of(const HeldStream& stream) const {
+  return stream.rule->spills() ? stream.rule->finished_pages(position_) - stream.spilled_end : 0;
+}
+
+void PageTable::release_before(HeldStream& stream, int end_page) {
+  for (int& page = stream.held.first; page < end_page; ++page)
+    pool_.add_holders(page_of(stream, page), -1, 0);
 }
 
 }  // namespace bellows

@@ -3,34 +3,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "memory/cache_layout.h"
+#include "memory/saved_point.h"
 
 namespace bellows {
 
-/// The numbers 0 to size - 1, lent out. The last one back is the first out again, so memory that was never
-/// needed is never touched.
-class FreeList {
- public:
-  explicit FreeList(int size);
-
-  /// Throws Error if none is available.
-  int32_t take();
-  void give_back(int32_t number) { free_.push_back(number); }
-
-  [[nodiscard]] int available() const { return static_cast<int>(free_.size()); }
-  [[nodiscard]] int size() const { return size_; }
-
- private:
-  int size_;
-  std::vector<int32_t> free_;
-};
-
-/// What sequences share: the frames of every cache, and the device's page tables.
-struct CachePool {
-  CacheLayout layout;
-  FreeList frames;
-  FreeList tables;
-};
+class Staging;
 
 /// One sequence's claim on a pool, which must outlive it. The device's copy follows by PageTableEdits.
 class PageTable {
@@ -41,24 +18,59 @@ class PageTable {
   PageTable& operator=(const PageTable&) = delete;
 
   /// How many frames grow() would take.
-  [[nodiscard]] int frames_wanted(int position, int rows) const;
-  /// Takes the pages that a step of `rows` rows from `position` lacks, and appends an edit for each. Throws
-  /// Error, having taken nothing, if the pool is short.
-  void grow(int position, int rows, std::vector<PageTableEdit>& edits);
-  /// Frees the pages that no row from `position` on can read.
-  void trim(int position);
+  [[nodiscard]] int frames_wanted(int rows) const;
+  /// Takes the pages that a step of `rows` more rows lacks. Throws Error, having taken nothing, if too few
+  /// frames are free.
+  void grow(int rows);
+  /// Appends what brings the device's table up to date. Spilled pages are read through `staging`, if given.
+  void write_edits(std::vector<PageTableEdit>& edits, Staging* staging);
+  /// Commits rows, and lets go of the pages that no later row can read.
+  void advance(int rows);
 
-  [[nodiscard]] int frames_held() const;
+  /// Gives a new point of this position its pages, and queues the copies. False if the host is short.
+  bool save(SavedPoint& point) const;
+  /// Makes a new table go on from `point`, and queues the copies. If the device is short, it returns false
+  /// and the table is of no more use.
+  bool restore(const SavedPoint& point);
+
+  [[nodiscard]] int position() const { return position_; }
+  /// Wherever they are.
+  [[nodiscard]] int pages_held() const;
+  /// Adds to each layer's count the pages that are not on the device.
+  void count_spilled(std::span<int> by_layer) const;
   /// Where it starts among the device's tables.
-  [[nodiscard]] int32_t first_entry() const { return table_ * pool_.layout.table_entries; }
+  [[nodiscard]] int32_t first_entry() const { return number_ * pool_.layout().table_entries; }
+
+  /// About how many finished pages its fullest stream that spills has on the device.
+  [[nodiscard]] int spillable_pages() const;
+  /// Moves the oldest few of those to the host. False if the host has room for none.
+  bool spill();
 
  private:
-  void free_before(size_t stream, int end_page);
+  struct HeldStream {
+    const StreamRule* rule = nullptr;
+    PageRange held;
+    int mapped_end = 0;   // the device's table lacks the pages from here on
+    int spilled_end = 0;  // the pages before this one are not on the device
+  };
+
+  [[nodiscard]] static int entry_of(const HeldStream& stream, int page);
+  [[nodiscard]] PageRef page_of(const HeldStream& stream, int page) const {
+    return pages_[entry_of(stream, page)];
+  }
+  [[nodiscard]] int spillable_pages_of(const HeldStream& stream) const;
+  void release_before(HeldStream& stream, int end_page);
+  void copy_unfinished(const SavedPoint& point);
+  void recall_spilled();
 
   CachePool& pool_;
-  std::vector<int32_t> entries_;
-  std::vector<PageRange> held_;  // by stream
-  int32_t table_;
+  std::vector<HeldStream> streams_;
+  std::vector<PageRef> pages_;   // by entry
+  std::vector<int32_t> mapped_;  // by entry: what the device's table holds
+  int position_ = 0;
+  uint64_t moves_seen_ = 0;  // the pool's count at the last edits
+  bool staged_ = false;      // whether those were for a step with staging
+  int32_t number_;
 };
 
 }  // namespace bellows

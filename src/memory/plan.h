@@ -2,7 +2,6 @@
 
 #include <array>
 #include <optional>
-#include <string>
 
 #include "memory/cache_layout.h"
 #include "memory/weight_specs.h"
@@ -11,6 +10,9 @@ namespace bellows {
 
 /// A recorded reply step is padded to one of these sizes.
 inline constexpr std::array kReplyBuckets{1, 2, 4, 8, 16, 32, 48, 64, 96, kMaxReplyRows};
+
+/// Weights come before caches: they leave the device to make room for this context at the most.
+inline constexpr int kStreamedContext = 32768;
 
 struct PlanOptions {
   int context = 0;  // 0: the longest that fits, up to the model's own
@@ -24,7 +26,8 @@ struct PlanOptions {
   HeadFormat head = HeadFormat::Int8;
   CacheFormat cache = CacheFormat::Native;
   std::optional<int> far_cache_slots;  // for each sparse layer, if there are tiers; unset: as many as fit
-  bool stream_weights = false;         // if they cannot all stay on the device
+  bool stream_weights = false;         // if they leave no room for kStreamedContext
+  int saved_points = 0;                // that tiers and streamed weights must leave room for on the host
 
   size_t host_limit = 0;     // mapped files apart; with 0 there are no host frames, and so no tiers
   size_t process_bytes = 0;  // the part of that limit that the program takes whatever the plan
@@ -75,13 +78,12 @@ struct MemoryPlan {
   [[nodiscard]] size_t host_bytes() const {
     return process_bytes + pinned_bytes() + streaming.host_bytes + host_pool_bytes();
   }
-
-  /// One line for the log.
-  [[nodiscard]] std::string summary() const;
 };
 
-/// Touches no device and reads no weight. Throws Error, naming the longest context that would fit, if the
-/// plan needs more than `budget` bytes of the device or more than the host's limit.
+/// Short of memory, it moves far-block means to the host, then shortens prompt steps, then the context, and
+/// last of all streams weights. Touches no device and reads no weight. Throws Error, naming the longest
+/// context that would fit, if the plan needs more than `budget` bytes of the device or more than the host's
+/// limit.
 MemoryPlan plan_memory(const Model& model, const PlanOptions& options, const Footprint& footprint,
                        size_t budget);
 

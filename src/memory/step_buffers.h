@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "arch/model.h"
-#include "memory/arena.h"
+#include "backend/arena.h"
 
 namespace bellows {
 

@@ -20,7 +20,8 @@ size_t cache_traffic(const Layer& layer, const LayerCache& layer_cache, int posi
 }  // namespace
 
 size_t decode_traffic(const Model& model, const MemoryPlan& plan, int position, int sequences) {
-  size_t bytes = plan.weight_bytes;
+  const Streaming& streaming = plan.streaming;
+  size_t bytes = plan.weight_bytes - Streaming::kPlaces * streaming.place_bytes + streaming.host_bytes;
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
     bytes += sequences * cache_traffic(model.layers[layer], plan.caches.layers[layer], position);
   }

@@ -1,6 +1,9 @@
 #include "memory/weight_specs.h"
 
-#include "memory/arena.h"
+#include <algorithm>
+#include <iterator>
+
+#include "backend/arena.h"
 
 namespace bellows {
 namespace {
@@ -27,6 +30,13 @@ size_t parameter_bytes(const Layer& layer, int operand_element_bytes) {
   return bytes + bytes_of(attention.query_norm, attention.key_norm, attention.index_norm);
 }
 
+std::vector<LinearSpec> listed_specs(const Layer& layer) {
+  const LayerSpecs specs = layer_specs(layer);
+  std::vector<LinearSpec> listed{specs.mixer_in, specs.mixer_out, specs.gate_up, specs.down};
+  if (specs.engram_value) listed.push_back(*specs.engram_value);
+  return listed;
+}
+
 }  // namespace
 
 LayerSpecs layer_specs(const Layer& layer) {
@@ -49,11 +59,7 @@ LinearSpec head_spec(const Model& model, HeadFormat format) {
 
 std::vector<LinearSpec> all_specs(const Model& model, HeadFormat head) {
   std::vector<LinearSpec> all;
-  for (const Layer& layer : model.layers) {
-    const LayerSpecs specs = layer_specs(layer);
-    all.insert(all.end(), {specs.mixer_in, specs.mixer_out, specs.gate_up, specs.down});
-    if (specs.engram_value) all.push_back(*specs.engram_value);
-  }
+  for (const Layer& layer : model.layers) std::ranges::move(listed_specs(layer), std::back_inserter(all));
   all.push_back(head_spec(model, head));
   return all;
 }
@@ -63,6 +69,26 @@ size_t weight_bytes(const Model& model, HeadFormat head, const Footprint& footpr
   for (const Layer& layer : model.layers) bytes += parameter_bytes(layer, footprint.operand_element_bytes());
   for (const LinearSpec& spec : all_specs(model, head)) bytes += Arena::padded(footprint.weight_bytes(spec));
   return bytes;
+}
+
+std::vector<size_t> layer_matrix_bytes(const Model& model, const Footprint& footprint) {
+  std::vector<size_t> layers;
+  for (const Layer& layer : model.layers) {
+    size_t& bytes = layers.emplace_back();
+    for (const LinearSpec& spec : listed_specs(layer)) bytes += Arena::padded(footprint.weight_bytes(spec));
+  }
+  return layers;
+}
+
+Streaming spread_streaming(std::span<const size_t> layer_bytes, int count) {
+  Streaming streaming;
+  for (int run = 1; run <= count; ++run) {
+    const int layer = run * static_cast<int>(layer_bytes.size()) / count - 1;  // the last of an equal run
+    streaming.layers.push_back(layer);
+    streaming.host_bytes += layer_bytes[layer];
+    streaming.place_bytes = std::max(streaming.place_bytes, layer_bytes[layer]);
+  }
+  return streaming;
 }
 
 }  // namespace bellows

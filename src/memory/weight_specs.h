@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "arch/model.h"
@@ -33,14 +34,19 @@ std::vector<LinearSpec> all_specs(const Model& model, HeadFormat head);
 /// What the matrices and the small parameters take from an Arena, if all stay on the device.
 size_t weight_bytes(const Model& model, HeadFormat head, const Footprint& footprint);
 
-/// Feed-forward matrices that live in pinned host memory, and pass through the device at each step.
+/// What each layer's matrices take of that.
+std::vector<size_t> layer_matrix_bytes(const Model& model, const Footprint& footprint);
+
+/// Layers whose matrices live in pinned host memory, and pass through the device at each step.
 struct Streaming {
-  std::vector<int> layers;   // rising
-  size_t host_bytes = 0;     // of those layers' matrices
-  size_t staging_bytes = 0;  // on the device
+  static constexpr int kPlaces = 2;  // on the device: one is read while the other is filled
+
+  std::vector<int> layers;  // rising
+  size_t host_bytes = 0;
+  size_t place_bytes = 0;
 };
 
-/// Of `layers` layers, spread evenly so that each copy has other layers' work to hide behind.
-Streaming spread_streaming(const Model& model, int layers, const Footprint& footprint);
+/// `count` of the layers, evenly spread so that each copy has other layers' work to hide behind.
+Streaming spread_streaming(std::span<const size_t> layer_bytes, int count);
 
 }  // namespace bellows

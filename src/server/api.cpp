@@ -53,7 +53,8 @@ std::string_view json_body(const HttpRequest& request) {
 
 template <openai::Endpoint kEndpoint>
 std::string complete(const Call& call) {
-  return openai::complete(kEndpoint, json_body(call.request), call.service, call.exchange);
+  return openai::complete(kEndpoint, json_body(call.request), call.request.header("X-Session-Id"),
+                          call.service, call.exchange);
 }
 
 std::string list_models(const Call& call) {

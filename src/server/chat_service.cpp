@@ -8,6 +8,20 @@
 #include "text/jinja/template.h"
 
 namespace bellows {
+namespace {
+
+ReuseHints reuse_hints(const Prompt& prompt, bool names_session) {
+  ReuseHints hints{.names_session = names_session};
+  const std::vector<int>& turns = prompt.turn_starts;
+  if (turns.size() > 2) {
+    hints.system_end = turns[1];
+    hints.last_message = turns[turns.size() - 2];
+  }
+  if (prompt.history_drops_reasoning) hints.rewritten_from = turns.back();
+  return hints;
+}
+
+}  // namespace
 
 SamplingOptions ChatService::default_sampling() const {
   const GenerationDefaults& defaults = text_.defaults();
@@ -52,11 +66,13 @@ Reply ChatService::start(Prompt prompt, ReplyOptions options) const {
   std::ranges::sort(stops);
   stops.erase(std::ranges::unique(stops).begin(), stops.end());
 
+  const ReuseHints hints = reuse_hints(prompt, options.names_session);
   GenerationRequest request{.prompt = std::move(prompt.tokens),
                             .sampling = std::move(options.sampling),
                             .max_tokens = max_tokens,
                             .min_tokens = std::min(options.min_tokens, max_tokens),
-                            .stop_tokens = stops};
+                            .stop_tokens = stops,
+                            .reuse = hints};
   return {source_, std::move(request), OutputParser(text_, prompt, std::move(options.output)),
           options.filter};
 }

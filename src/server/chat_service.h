@@ -14,6 +14,7 @@ struct ReplyOptions {
   std::optional<int> max_tokens;  // cut to what the context leaves; if absent, the service's default
   int min_tokens = 0;
   bool ignore_eos = false;  // otherwise the model's stop tokens join those of `output`
+  bool names_session = false;
   OutputOptions output;
   FilterOptions filter;
 };

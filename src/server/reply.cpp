@@ -24,6 +24,7 @@ struct Reply::Mailbox {
     {
       const std::scoped_lock lock(mutex);
       if (!event.tokens.empty()) {
+        unread.cached_tokens = event.cached_tokens;
         last_seconds = since_submit.seconds();
         if (!first_seconds) {
           first_seconds = last_seconds;
@@ -87,6 +88,7 @@ std::optional<std::vector<ChatEvent>> Reply::next(const std::stop_token& cancel)
     return std::nullopt;
   }
 
+  if (!step->tokens.empty()) cached_tokens_ = step->cached_tokens;
   std::vector<ChatEvent> events;
   // One token at a time, so that the count at a stop does not depend on how many came together.
   for (const Token& token : step->tokens) {
@@ -112,7 +114,8 @@ ReplySummary Reply::summary() const {
 
 std::string Reply::describe() const {
   const ReplySummary so_far = summary();
-  return fmt::format("{} prompt tokens, {} generated{}, {}{}{}", prompt_tokens_, so_far.tokens,
+  const std::string cached = cached_tokens_ > 0 ? fmt::format(" ({} cached)", cached_tokens_) : "";
+  return fmt::format("{} prompt tokens{}, {} generated{}, {}{}{}", prompt_tokens_, cached, so_far.tokens,
                      mailbox_->describe_speed(), describe_end(state_, so_far.end), error_.empty() ? "" : ": ",
                      error_);
 }

@@ -28,6 +28,8 @@ class Reply {
   /// Why it Failed.
   [[nodiscard]] const std::string& error() const { return error_; }
   [[nodiscard]] int prompt_tokens() const { return prompt_tokens_; }
+  /// Those of the prompt that were not read again. Known from the first token on.
+  [[nodiscard]] int cached_tokens() const { return cached_tokens_; }
   /// So far; `end` has a meaning only once the reply is Complete.
   [[nodiscard]] ReplySummary summary() const;
   /// Its size, speed and end in one line, without any of its text.
@@ -42,6 +44,7 @@ class Reply {
   OutputParser parser_;
   EventFilter filter_;
   int prompt_tokens_;
+  int cached_tokens_ = 0;
   std::shared_ptr<Mailbox> mailbox_;
   Ticket ticket_;
   ReplyState state_ = ReplyState::Running;

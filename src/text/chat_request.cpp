@@ -62,9 +62,17 @@ Part read_part(const Json& part, std::string_view where) {
   return {std::string(text_of(field(part, "text"))), false};
 }
 
+/// Claude Code starts its system text with a line that changes from one request to the next. It is not meant
+/// for the model, and would keep any two prompts from sharing a prefix.
+std::string_view without_billing_line(std::string_view text, Role role) {
+  if (role != Role::System || !text.starts_with("x-anthropic-billing-header:")) return text;
+  const size_t line_end = text.find('\n');
+  return line_end == std::string_view::npos ? std::string_view() : text.substr(line_end + 1);
+}
+
 void read_content(const Json& content, const std::string& where, ChatMessage& message) {
   if (content.is_string()) {
-    message.content = text_of(content);
+    message.content = without_billing_line(text_of(content), message.role);
     return;
   }
   require(content.is_array() || (content.is_null() && message.role != Role::User),
@@ -77,7 +85,7 @@ void read_content(const Json& content, const std::string& where, ChatMessage& me
       message.reasoning += part.text;
     } else {
       message.content += std::exchange(separator, message.role == Role::Tool ? " " : "");
-      message.content += part.text;
+      message.content += without_billing_line(part.text, message.role);
     }
   }
 }

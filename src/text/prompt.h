@@ -13,7 +13,8 @@ struct Prompt {
   std::vector<int> turn_starts;  // offsets into `tokens`; the last is where the reply's own turn opens
   bool is_chat = false;          // otherwise the reply is all content
   bool starts_in_reasoning = false;
-  std::vector<Tool> tools;  // those on offer; with none, the reply is not searched for calls
+  bool history_drops_reasoning = false;  // so later prompts will open the reply's turn with other tokens
+  std::vector<Tool> tools;               // those on offer; with none, the reply is not searched for calls
 };
 
 }  // namespace bellows

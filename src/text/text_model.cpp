@@ -63,6 +63,26 @@ void mark_structure(const ChatFormat& format, Prompt& prompt) {
   }
 }
 
+/// Whether the template, with the request's options, shows a past reply without a place for reasoning.
+bool drops_past_reasoning(const ChatTemplate& chat_template, const ChatRequest& request,
+                          std::string_view marker) {
+  const ChatRequest probe{.messages = {{Role::User, "a"}, {Role::Assistant, "b"}, {Role::User, "c"}},
+                          .thinking = request.thinking,
+                          .reasoning_effort = request.reasoning_effort,
+                          .template_variables = request.template_variables};
+  try {
+    const MarkedText rendered = chat_template.render(probe, {}).text;
+    return rendered.text().find(marker) == rendered.text().rfind(marker);
+  } catch (const jinja::TemplateError&) {
+    return false;
+  }
+}
+
+bool reply_turn_has(const Prompt& prompt, Token token) {
+  return !prompt.turn_starts.empty() &&
+         std::count(prompt.tokens.begin() + prompt.turn_starts.back(), prompt.tokens.end(), token) > 0;
+}
+
 }  // namespace
 
 TextModel TextModel::load(const ModelFiles& files) {
@@ -102,6 +122,10 @@ Prompt TextModel::chat_prompt(const ChatRequest& request) const {
   std::ranges::copy(tokenizer_.encode(MarkedText::quote(continued), markers),
                     std::back_inserter(prompt.tokens));
   mark_structure(format_, prompt);
+  if (format_.reasoning && reply_turn_has(prompt, format_.reasoning->open)) {
+    prompt.history_drops_reasoning =
+        drops_past_reasoning(*template_, request, tokenizer_.bytes(format_.reasoning->open));
+  }
   return prompt;
 }
 

@@ -116,7 +116,7 @@ TEST_P(EngineThread, ShuttingDownEndsEveryRequestAndFreesItsFrames) {
   const Reply last = requests.back().wait();
   EXPECT_EQ(last.finish, FinishReason::Failed);
   EXPECT_EQ(last.error, "the engine is shutting down");
-  EXPECT_EQ(model->pool().frames.available(), model->pool().frames.size());
+  EXPECT_EQ(model->pool().frames().available(), model->pool().frames().size());
 }
 
 }  // namespace

@@ -31,11 +31,13 @@ struct Reply {
     tokens.insert(tokens.end(), event.tokens.begin(), event.tokens.end());
     finish = event.finish;
     error = event.error;
+    cached_tokens = event.cached_tokens;
   }
 
   std::vector<Token> tokens;
   std::optional<FinishReason> finish;
   std::string error;
+  int cached_tokens = 0;
 };
 
 }  // namespace bellows::test

@@ -3,12 +3,61 @@
 #include <algorithm>
 #include <deque>
 #include <limits>
+#include <map>
 #include <random>
 
 #include "engine/requests.h"
 
 namespace bellows::test {
 namespace {
+
+int three_short_sequences(const CacheLayout& caches) { return 3 * caches.peak_frames(64) + 1; }
+
+/// Keeps points as they are, and hands one back only once the test lets it.
+class SlowArchive final : public PointArchive {
+ public:
+  void keep(PrefixKey key, std::shared_ptr<const SavedPoint> point) override {
+    points_[{key.begin(), key.end()}] = std::move(point);
+  }
+
+  [[nodiscard]] int longest_prefix(PrefixKey key) const override {
+    int longest = 0;
+    for (const auto& [kept, point] : points_) {
+      if (common_prefix(key, kept) == std::ssize(kept)) longest = static_cast<int>(kept.size());
+    }
+    return longest;
+  }
+
+  std::unique_ptr<PointLoad> load(PrefixKey key) override {
+    ++loads;
+    const std::vector<Token> wanted(key.begin(), key.end());
+    if (std::ssize(key) <= longest_sound) return std::make_unique<Load>(*this, points_.at(wanted));
+    points_.erase(wanted);
+    return std::make_unique<Load>(*this, nullptr);
+  }
+
+  bool advance() override { return false; }
+  void abandon(const SavedPoint& /*point*/) override { ADD_FAILURE() << "memory is not short"; }
+
+  bool ready = false;
+  int longest_sound = kContext;
+  int loads = 0;
+
+ private:
+  class Load final : public PointLoad {
+   public:
+    Load(const SlowArchive& archive, std::shared_ptr<const SavedPoint> point)
+        : archive_(archive), point_(std::move(point)) {}
+    [[nodiscard]] bool done() const override { return archive_.ready; }
+    [[nodiscard]] std::shared_ptr<const SavedPoint> point() const override { return point_; }
+
+   private:
+    const SlowArchive& archive_;
+    std::shared_ptr<const SavedPoint> point_;
+  };
+
+  std::map<std::vector<Token>, std::shared_ptr<const SavedPoint>> points_;
+};
 
 class Scheduling : public OnEachBackend {
  protected:
@@ -19,13 +68,26 @@ class Scheduling : public OnEachBackend {
   void TearDown() override {
     if (!scheduler_) return;
     EXPECT_TRUE(scheduler_->idle());
-    EXPECT_EQ(model().pool().frames.available(), model().pool().frames.size());
+    EXPECT_EQ(model().pool().frames().in_use(), model().pool().idle_frames());
+    scheduler_.reset();
+    EXPECT_EQ(model().pool().frames().in_use(), 0);
+    EXPECT_EQ(model().pool().host().in_use(), 0);
   }
 
   void start(const LoadedModel::Options& options, const TokenMask& mask = TokenMask(kCandidates)) {
     scheduler_.reset();
     loaded_ = load_random_model(GetParam(), options);
     scheduler_ = std::make_unique<Scheduler>(model(), mask);
+  }
+
+  static int room_for_points(int points) {
+    return points * (*load_random_model(GetParam(), {}))->plan().caches.point_frames(kContext);
+  }
+
+  /// Forgets every saved point.
+  void restart(const ReuseOptions& reuse) {
+    scheduler_.reset();
+    scheduler_ = std::make_unique<Scheduler>(model(), TokenMask(kCandidates), reuse);
   }
 
   DeviceModel& model() { return **loaded_; }
@@ -51,7 +113,7 @@ class Scheduling : public OnEachBackend {
   Reply alone(const GenerationRequest& request) {
     const Client& client = add(request);
     finish();
-    return {client.tokens, client.finish, client.error};
+    return {client.tokens, client.finish, client.error, client.cached_tokens};
   }
 
   std::unique_ptr<LoadedModel> loaded_;
@@ -99,7 +161,7 @@ TEST_P(Scheduling, AFullPoolDelaysTheYoungestButChangesNoToken) {
   for (const int rows_per_sequence : {1, 8}) {
     // Three requests can start, and soon each wants another page in every attention layer.
     start({.plan = {.sequences = 3, .reply_rows_per_sequence = rows_per_sequence},
-           .frames = [](const CacheLayout& caches) { return 3 * caches.peak_frames(64) + 1; }});
+           .frames = three_short_sequences});
     ASSERT_GE(model().plan().frames, model().plan().caches.peak_frames(kContext));
     const std::array requests{sampled_request(50, 30, 1), sampled_request(52, 30, 2),
                               sampled_request(45, 30, 3)};
@@ -119,9 +181,116 @@ TEST_P(Scheduling, AFullPoolDelaysTheYoungestButChangesNoToken) {
   }
 }
 
+TEST_P(Scheduling, AParkedRequestGoesOnAtOnceAndToTheSameTokens) {
+  start({.plan = {.sequences = 3}, .frames = three_short_sequences, .host_frames = room_for_points(3)});
+  restart({.enabled = false});
+  const std::array requests{sampled_request(50, 30, 1), sampled_request(52, 40, 2),
+                            sampled_request(45, 30, 3)};
+  const std::array together{&add(requests[0]), &add(requests[1]), &add(requests[2])};
+  run_steps(25);
+  ASSERT_EQ(scheduler_->running(), 2);
+  EXPECT_GT(model().pool().host().in_use(), 0);
+
+  const size_t parked_at = together[2]->tokens.size();
+  while (!together[0]->finish) run_steps(1);
+  run_steps(1);
+  EXPECT_EQ(together[2]->tokens.size(), parked_at + 1);
+  finish();
+  for (size_t index = 0; index < requests.size(); ++index) {
+    EXPECT_EQ(together[index]->tokens, alone(requests[index]).tokens) << "request " << index;
+  }
+}
+
+TEST_P(Scheduling, RandomExtensionsForksAndCancelsFailNothingAndLeakNothing) {
+  int cached_tokens = 0;
+  for (const int points : {1, 4}) {
+    start({.plan = {.sequences = 3, .prompt_rows = 64},
+           .frames = three_short_sequences,
+           .host_frames = room_for_points(points)});
+    clients_.clear();
+    std::mt19937 random(points);
+    const auto below = [&](size_t limit) { return static_cast<int>(random() % limit); };
+    std::vector<GenerationRequest> requests;
+    for (int turn = 0; turn < 16; ++turn) {
+      GenerationRequest request = sampled_request(turn < 3 ? 50 : 1 + below(12), 4 + below(16), turn);
+      if (turn >= 3) {
+        const int earlier = below(turn);
+        std::vector<Token> text = requests[earlier].prompt;
+        text.insert(text.end(), clients_[earlier].tokens.begin(), clients_[earlier].tokens.end());
+        if (below(3) == 0) text.resize(below(text.size()));
+        request.prompt.insert(request.prompt.begin(), text.begin(), text.end());
+        request.reuse.last_message = static_cast<int>(text.size());
+      }
+      add(requests.emplace_back(request));
+      run_steps(below(10));
+      if (below(4) == 0) *clients_[turn - below(std::min(turn + 1, 3))].cancelled = true;
+    }
+    finish();
+    for (const Client& client : clients_) {
+      EXPECT_TRUE(client.finish == FinishReason::Length || (*client.cancelled && !client.finish))
+          << client.error;
+      cached_tokens += client.cached_tokens;
+    }
+    // Where rounding cannot tip a draw, a wrong page would.
+    if (GetParam() == "exact") {
+      restart({.enabled = false});
+      for (size_t index = 0; index < requests.size(); ++index) {
+        requests[index].max_tokens = static_cast<int>(clients_[index].tokens.size());
+        if (requests[index].max_tokens == 0) continue;
+        EXPECT_EQ(clients_[index].tokens, alone(requests[index]).tokens) << "request " << index;
+      }
+    }
+    TearDown();
+  }
+  EXPECT_GT(cached_tokens, 0) << "the operations never led to reuse";
+}
+
+TEST_P(Scheduling, RequestsThatArriveTogetherReadTheirSharedPrefixOnce) {
+  start({.plan = {.sequences = 3, .prompt_rows = 64}, .host_frames = room_for_points(8)});
+  std::vector<const Client*> clients;
+  for (const Token ending : {1, 2, 3}) {
+    GenerationRequest request = sampled_request(270, 2, 1);
+    request.prompt.resize(290, ending);
+    clients.push_back(&add(request));
+  }
+  const Client& other = add(sampled_request(1, 1, 2));
+  run_steps(2);
+  EXPECT_EQ(other.finish, FinishReason::Length) << "those that wait hold up nobody";
+  finish();
+  EXPECT_EQ(clients[0]->cached_tokens, 0);
+  EXPECT_EQ(clients[1]->cached_tokens, 270);
+  EXPECT_EQ(clients[2]->cached_tokens, 270);
+}
+
+TEST_P(Scheduling, ALoadFromTheArchiveHoldsUpOnlyItsOwnRequestsAndMayFail) {
+  start({.plan = {.sequences = 3}, .host_frames = room_for_points(12)});
+  SlowArchive archive;
+  restart({.archive = &archive});
+  GenerationRequest request = sampled_request(100, 5, 1);
+  request.reuse.last_message = 60;
+  const Reply first = alone(request);
+
+  restart({.archive = &archive});
+  archive.longest_sound = 60;
+  const std::array twins{&add(request), &add(request)};
+  const Client& other = add(sampled_request(1, 3, 2));
+  run_steps(3);
+  EXPECT_EQ(other.finish, FinishReason::Length);
+  EXPECT_EQ(scheduler_->step(), Scheduler::Activity::Waiting);
+  EXPECT_EQ(archive.loads, 1);
+
+  archive.ready = true;
+  finish();
+  for (const Client* twin : twins) {
+    EXPECT_EQ(twin->cached_tokens, 60);
+    EXPECT_EQ(twin->tokens, first.tokens);
+  }
+  restart({});
+}
+
 TEST_P(Scheduling, RandomArrivalsAndCancellationsInASmallPoolChangeNoToken) {
   start({.plan = {.sequences = 4, .prompt_rows = 64, .reply_rows_per_sequence = 3},
-         .frames = [](const CacheLayout& caches) { return 3 * caches.peak_frames(64) + 1; }});
+         .frames = three_short_sequences});
   std::mt19937 random(7);
   const auto between = [&](int least, int most) {
     return least + static_cast<int>(random() % (most - least + 1));

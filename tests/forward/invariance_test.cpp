@@ -19,19 +19,6 @@ constexpr int kFirstSelection = 195;
 
 using Logits = std::vector<float>;
 
-testing::AssertionResult same_bits(std::span<const float> actual, std::span<const float> expected) {
-  if (actual.empty() || actual.size() != expected.size())
-    return testing::AssertionFailure() << "sizes differ";
-  for (size_t index = 0; index < actual.size(); ++index) {
-    if (!std::isfinite(actual[index]) ||
-        std::bit_cast<uint32_t>(actual[index]) != std::bit_cast<uint32_t>(expected[index])) {
-      return testing::AssertionFailure() << "row " << index / kVocabulary << ", token " << index % kVocabulary
-                                         << ": " << actual[index] << " is not " << expected[index];
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
 std::span<const float> rows_of(const Logits& logits, size_t first, size_t count) {
   return std::span(logits).subspan(first * kVocabulary, count * kVocabulary);
 }

@@ -1,6 +1,7 @@
 #include "forward/loaded_model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "arch/read_model.h"
@@ -18,8 +19,16 @@ std::unique_ptr<Backend> make_backend(std::string_view name, WorkerPool& workers
 LoadedModel::LoadedModel(std::string_view backend, const std::filesystem::path& folder,
                          const Options& options)
     : model_(read_model(open_safetensors_folder(folder))), backend_(make_backend(backend, workers_)) {
-  MemoryPlan plan = plan_memory(model_, options.plan, *backend_, backend_->memory().free);
+  MemoryPlan plan = plan_memory(model_, options.plan, *backend_,
+                                options.budget > 0 ? options.budget : backend_->memory().free);
   if (options.frames) plan.frames = options.frames(plan.caches);
+  if (options.host_frames > 0) plan.host_frames = options.host_frames;
+  if (options.far_cache_slots > 0) {
+    Arena counter;
+    const FarCaches far_caches(plan.caches, options.far_cache_slots, counter);
+    plan.far_cache_slots = options.far_cache_slots;
+    plan.far_cache_bytes = counter.used();
+  }
   device_model_ = std::make_unique<DeviceModel>(
       model_, plan, *backend_, workers_,
       DeviceModelOptions{.candidates = options.candidates, .record_replies = backend != "exact"});
@@ -58,6 +67,19 @@ std::vector<Token> random_tokens(int count, int vocabulary, unsigned seed) {
   std::vector<Token> tokens(count);
   for (Token& token : tokens) token = static_cast<Token>(random() % vocabulary);
   return tokens;
+}
+
+testing::AssertionResult same_bits(std::span<const float> actual, std::span<const float> expected) {
+  if (actual.empty() || actual.size() != expected.size())
+    return testing::AssertionFailure() << "sizes differ";
+  for (size_t index = 0; index < actual.size(); ++index) {
+    if (!std::isfinite(actual[index]) ||
+        std::bit_cast<uint32_t>(actual[index]) != std::bit_cast<uint32_t>(expected[index])) {
+      return testing::AssertionFailure() << "value " << index << " of " << actual.size() << ": "
+                                         << actual[index] << " is not " << expected[index];
+    }
+  }
+  return testing::AssertionSuccess();
 }
 
 void OnEachBackend::SetUp() {

@@ -24,6 +24,10 @@ class LoadedModel {
     int candidates = 0;
     /// If set, says how many frames the pool has.
     std::function<int(const CacheLayout&)> frames;
+    /// If above 0, these two replace the plan's.
+    int host_frames = 0;
+    int far_cache_slots = 0;
+    size_t budget = 0;  // 0: all that the device has free
   };
 
   LoadedModel(std::string_view backend, const std::filesystem::path& folder, const Options& options);
@@ -46,6 +50,9 @@ class LoadedModel {
 };
 
 std::vector<Token> random_tokens(int count, int vocabulary, unsigned seed);
+
+/// Also fails if there are none, or one is not finite.
+testing::AssertionResult same_bits(std::span<const float> actual, std::span<const float> expected);
 
 /// A test for each backend: INSTANTIATE_TEST_SUITE_P(, Suite, model_backends(), name_of_backend).
 class OnEachBackend : public testing::TestWithParam<std::string> {

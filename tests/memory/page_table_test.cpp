@@ -7,32 +7,84 @@
 #include <set>
 
 #include "arch/read_model.h"
+#include "backend/cpu/cpu_backend.h"
 #include "checkpoint/safetensors.h"
+#include "memory/staging.h"
 #include "support/test_data.h"
 
 namespace bellows {
 namespace {
 
 constexpr StepLimits kLimits{
-    .prompt_rows = 192, .reply_rows = 32, .reply_rows_per_sequence = 8, .sequences = 4, .context = 1500};
+    .prompt_rows = 448, .reply_rows = 32, .reply_rows_per_sequence = 8, .sequences = 4, .context = 3000};
 
 /// Stands in for a device. Steps stamp the cache rows that the model would write, and check the stamps of
-/// those that it would read, all through tables that only the edits reach.
+/// those that it would read, all through tables that only the edits reach. A stamp names the step that wrote
+/// it, and a text's tokens are the numbers of its steps.
 class PagedCaches : public testing::Test {
  protected:
   struct Text {
-    Text(CachePool& pool, int64_t number) : pages(pool), id(number) {}
+    explicit Text(CachePool& pool) : pages(pool) {}
     PageTable pages;
-    int64_t id;
-    int position = 0;
+    std::vector<Token> tokens;
   };
 
-  void grow(Text& text, int rows) {
-    const int wanted = text.pages.frames_wanted(text.position, rows);
+  void open(int frames, int host_frames) {
+    frames_.resize(frames * layout_.frame_bytes);
+    pool_ = std::make_unique<CachePool>(layout_, *backend_, frames_, host_frames);
+  }
+
+  /// Runs `rows` rows and commits `accepted` of them, which is at least one. False if there is no room.
+  bool extend(Text& text, RowClass row_class, int rows, int accepted) {
+    if (!pool_->make_room(text.pages.frames_wanted(rows))) return false;
+    text.pages.grow(rows);
+    Staging staging(*pool_);
+    if (row_class == RowClass::Prompt) staging.borrow(std::array{&text.pages});
+    edit_table(text, row_class == RowClass::Prompt ? &staging : nullptr);
+
+    const int position = text.pages.position();
+    text.tokens.resize(position + rows, ++steps_);
+    for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
+      staged_copies_ += static_cast<int>(staging.copies()[layer].list().size());
+      backend_->copy(staging.copies()[layer].list());
+      run_layer(text, layer);
+    }
+    text.tokens.resize(position + accepted);
+    text.pages.advance(accepted);
+    return true;
+  }
+
+  void prefill(Text& text, int length) {
+    while (text.pages.position() < length) {
+      const int rows = std::min(kLimits.prompt_rows, length - text.pages.position());
+      ASSERT_TRUE(extend(text, RowClass::Prompt, rows, rows)) << "at " << text.pages.position();
+    }
+  }
+
+  std::unique_ptr<SavedPoint> save(const Text& text) {
+    auto point = std::make_unique<SavedPoint>(*pool_, text.tokens);
+    return text.pages.save(*point) ? std::move(point) : nullptr;
+  }
+
+  void expect_empty_pool() {
+    EXPECT_EQ(pool_->frames().in_use(), 0);
+    EXPECT_EQ(pool_->host().in_use(), 0);
+    EXPECT_EQ(pool_->idle_frames(), 0);
+  }
+
+  Model model_ = read_model(open_safetensors_folder(test::data_path("pocket/model")));
+  CacheLayout layout_{model_, kLimits, 2};
+  WorkerPool workers_{1};
+  std::unique_ptr<Backend> backend_ = make_cpu_backend(Precision::Fast, workers_);
+  std::vector<std::byte> frames_;
+  std::unique_ptr<CachePool> pool_;
+  int staged_copies_ = 0;
+  int host_reads_ = 0;
+
+ private:
+  void edit_table(Text& text, Staging* staging) {
     std::vector<PageTableEdit> edits;
-    text.pages.grow(text.position, rows, edits);
-    EXPECT_EQ(edits.size(), wanted);
-    EXPECT_LE(wanted, pool_.layout.peak_new_frames());
+    text.pages.write_edits(edits, staging);
     std::set<int> entries;
     for (const PageTableEdit& edit : edits) {
       EXPECT_TRUE(entries.insert(edit.entry).second) << "entry " << edit.entry << " is edited twice";
@@ -40,107 +92,258 @@ class PagedCaches : public testing::Test {
     }
   }
 
-  /// Checks rows `first` to `fresh` - 1, and stamps those from there to `end` - 1, at both their ends.
-  void touch(const Text& text, const Stream& stream, int first, int fresh, int end) {
-    const StepView view{
-        .page_tables = tables_.data(), .frames = frames_.data(), .frame_bytes = pool_.layout.frame_bytes};
-    for (int row = first; row < end; ++row) {
-      const int64_t stamp = text.id << 40 | int64_t{stream.first_entry} << 20 | row;
-      auto* head = view.cache_row<int64_t>({.table = text.pages.first_entry()}, stream, row);
-      int64_t* tail = &std::span(head, stream.row_bytes / sizeof(int64_t)).back();
-      if (row >= fresh) *head = *tail = stamp;
-      if (*head != stamp || *tail != stamp)
-        FAIL() << "row " << row << " was lost at position " << text.position;
+  void run_layer(const Text& text, size_t layer) {
+    const int position = text.pages.position();
+    if (const auto* delta = std::get_if<DeltaRule>(&model_.layers[layer].mixer)) {
+      const auto& cache = std::get<DeltaCache>(layout_.layers[layer]);
+      const auto replace = [&](const Stream& stream, int rows, bool read) {
+        for (int row = 0; row < rows; ++row) {
+          if (read) touch(text, stream, row, text.tokens[position - 1], false);
+          touch(text, stream, row, text.tokens.back(), true);
+        }
+      };
+      replace(cache.state, delta->shape.value_heads, position > 0);
+      replace(cache.conv, delta->shape.conv_heads(), position > 0);
+      replace(cache.log, delta->shape.value_heads, false);
+      return;
     }
-  }
-
-  void run_step(Text& text, int rows) {
-    grow(text, rows);
-    const int position = text.position;
-    for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
-      if (const auto* delta = std::get_if<DeltaRule>(&model_.layers[layer].mixer)) {
-        const auto& cache = std::get<DeltaCache>(pool_.layout.layers[layer]);
-        const auto touch_all = [&](const Stream& stream, int n) {
-          touch(text, stream, 0, position > 0 ? n : 0, n);
-        };
-        touch_all(cache.state, delta->shape.value_heads);
-        touch_all(cache.conv, delta->shape.conv_heads());
-        touch_all(cache.log, delta->shape.value_heads);
-        continue;
+    const auto append = [&](const Stream& stream, int first, int block) {
+      for (int row = first; row < std::ssize(text.tokens) / block && !HasFailure(); ++row) {
+        touch(text, stream, row, text.tokens[(row + 1) * block - 1], row >= position / block);
       }
-      const AttentionShape& shape = std::get<Attention>(model_.layers[layer].mixer).shape;
-      const auto& cache = std::get<AttentionCache>(pool_.layout.layers[layer]);
-      touch(text, cache.tokens, shape.window_start(position), position, position + rows);
-      if (!shape.sparse()) continue;
-      touch(text, cache.index_tokens, position - position % shape.block, position, position + rows);
-      touch(text, cache.blocks, 0, position / shape.block, (position + rows) / shape.block);
-      touch(text, cache.index_blocks, 0, position / shape.block, (position + rows) / shape.block);
+    };
+    const AttentionShape& shape = std::get<Attention>(model_.layers[layer].mixer).shape;
+    const auto& cache = std::get<AttentionCache>(layout_.layers[layer]);
+    append(cache.tokens, shape.window_start(position), 1);
+    if (!shape.sparse()) return;
+    append(cache.index_tokens, position - position % shape.block, 1);
+    append(cache.blocks, 0, shape.block);
+    append(cache.index_blocks, 0, shape.block);
+  }
+
+  /// Stamps or checks a row, at both its ends.
+  void touch(const Text& text, const Stream& stream, int row, Token step, bool write) {
+    const StepView view{.page_tables = tables_.data(),
+                        .frames = frames_.data(),
+                        .frame_bytes = layout_.frame_bytes,
+                        .host_frames = pool_->host().address(0)};
+    const int64_t stamp = int64_t{step} << 40 | int64_t{stream.first_entry} << 20 | row;
+    auto* head = view.cache_row<int64_t>({.table = text.pages.first_entry()}, stream, row);
+    int64_t* tail = &std::span(head, stream.row_bytes / sizeof(int64_t)).back();
+    if (tables_[text.pages.first_entry() + stream.entry(row)] < 0) {
+      ASSERT_FALSE(write) << "row " << row << " is written on the host";
+      ++host_reads_;
     }
+    if (write) *head = *tail = stamp;
+    if (*head != stamp || *tail != stamp) FAIL() << "row " << row << " was lost at " << text.pages.position();
   }
 
-  static void commit(Text& text, int rows) {
-    text.position += rows;
-    text.pages.trim(text.position);
-  }
-
-  Model model_ = read_model(open_safetensors_folder(test::data_path("pocket/model")));
-  CacheLayout layout_{model_, kLimits, 2};
-  CachePool pool_{layout_, FreeList(2 * layout_.peak_frames(kLimits.context)), FreeList(kLimits.sequences)};
-  std::vector<int32_t> tables_ = std::vector<int32_t>(size_t{kLimits.sequences} * layout_.table_entries);
-  std::vector<std::byte> frames_ = std::vector<std::byte>(pool_.frames.size() * layout_.frame_bytes);
+  std::vector<int32_t> tables_ = std::vector<int32_t>(layout_.peak_edits());
+  Token steps_ = 0;
 };
 
-TEST_F(PagedCaches, RandomStepsKeepEveryReadableRowAndAccountForEveryFrame) {
-  std::mt19937 random(1);
-  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
-  std::list<Text> texts;
-  int refusals = 0;
-  int completed = 0;
-  for (int turn = 0; turn < 3000 && !HasFailure(); ++turn) {
-    if (texts.size() < kLimits.sequences) texts.emplace_back(pool_, turn + 1);
-    const auto text = std::next(texts.begin(), up_to(static_cast<int>(texts.size())) - 1);
-    const bool prompt = up_to(2) == 1;
-    const int rows = std::min(up_to(prompt ? kLimits.prompt_rows : 8), kLimits.context - text->position);
+/// The parameter is the host's frames.
+class RandomOperations : public PagedCaches, public testing::WithParamInterface<int> {
+ protected:
+  int below(size_t end) { return static_cast<int>(random_() % end); }
 
-    if (rows == 0 || up_to(60) == 1) {
-      completed += rows == 0 ? 1 : 0;
-      texts.erase(text);
-    } else if (text->pages.frames_wanted(text->position, rows) > pool_.frames.available()) {
-      const int before = pool_.frames.available();
-      EXPECT_THROW(grow(*text, rows), Error);
-      EXPECT_EQ(pool_.frames.available(), before);
-      ++refusals;
-      texts.pop_back();
-    } else {
-      run_step(*text, rows);
-      EXPECT_LE(text->pages.frames_held(),
-                layout_.peak_frames(std::min(text->position + rows + 7, kLimits.context)));
-      commit(*text, prompt ? rows : up_to(rows + 1) - 1);
-    }
-
-    int held = 0;
-    for (const Text& live : texts) held += live.pages.frames_held();
-    EXPECT_EQ(held + pool_.frames.available(), pool_.frames.size());
+  bool drop_point() {
+    if (points_.empty()) return false;
+    points_.erase(points_.begin() + below(points_.size()));
+    return true;
   }
-  EXPECT_GT(refusals, 10);
-  EXPECT_GT(completed, 10);
 
-  texts.clear();
-  EXPECT_EQ(pool_.tables.available(), kLimits.sequences);
-  std::set<int32_t> frames;
-  while (pool_.frames.available() > 0) frames.insert(pool_.frames.take());
-  EXPECT_EQ(frames.size(), pool_.frames.size());
+  void fork() {
+    const std::shared_ptr<SavedPoint> point = points_[below(points_.size())];
+    Text& text = texts_.emplace_back(*pool_);
+    text.tokens.assign(point->tokens().begin(), point->tokens().end());
+    if (text.pages.restore(*point)) {
+      ++forks_;
+    } else {
+      texts_.pop_back();
+    }
+  }
+
+  void extend_or_end(std::list<Text>::iterator text) {
+    const bool prompt = below(2) == 0;
+    const int rows =
+        std::min(1 + below(prompt ? kLimits.prompt_rows : 8), kLimits.context - text->pages.position());
+    if (rows == 0) {
+      ++completed_;
+      texts_.erase(text);
+    } else if (!extend(*text, prompt ? RowClass::Prompt : RowClass::Reply, rows,
+                       prompt ? rows : 1 + below(rows))) {
+      ++refusals_;
+      ASSERT_GT(texts_.size(), 1) << "saved points starved the only sequence";
+      texts_.pop_back();
+    }
+  }
+
+  void operate() {
+    if (texts_.empty()) texts_.emplace_back(*pool_);
+    const auto text = std::next(texts_.begin(), below(texts_.size()));
+    const int choice = below(40);
+    if (choice < 3 && texts_.size() < kLimits.sequences) {
+      points_.empty() || choice == 0 ? void(texts_.emplace_back(*pool_)) : fork();
+    } else if (choice < 7 && text->pages.position() > 0) {
+      if (auto point = save(*text)) points_.push_back(std::move(point));
+    } else if (choice == 7) {
+      texts_.erase(text);
+    } else if (choice == 8) {
+      drop_point();
+    } else if (choice == 9) {
+      pool_->make_room(below(40));
+    } else {
+      extend_or_end(text);
+    }
+  }
+
+  std::mt19937 random_{1};
+  std::list<Text> texts_;
+  std::vector<std::shared_ptr<SavedPoint>> points_;
+  int forks_ = 0;
+  int refusals_ = 0;
+  int completed_ = 0;
+};
+
+INSTANTIATE_TEST_SUITE_P(, RandomOperations, testing::Values(0, 45, 400), testing::PrintToStringParamName());
+
+TEST_P(RandomOperations, KeepEveryReadableRowAndAccountForEveryFrame) {
+  const bool has_host = GetParam() > 0;
+  open(has_host ? layout_.least_frames(kLimits.context) + 20 : layout_.peak_frames(kLimits.context),
+       GetParam());
+  pool_->on_shortage([&] { return drop_point(); });
+  for (int turn = 0; turn < 2500 && !HasFailure(); ++turn) {
+    operate();
+    ASSERT_TRUE(pool_->audit()) << "after turn " << turn;
+  }
+  EXPECT_GT(refusals_, 10);
+  EXPECT_GT(completed_, 10);
+  EXPECT_EQ(forks_ > 10, has_host);
+  EXPECT_EQ(staged_copies_ > 10, has_host);
+  EXPECT_EQ(host_reads_ > 10, has_host);
+
+  texts_.clear();
+  EXPECT_EQ(pool_->frames().in_use(), pool_->idle_frames());
+  points_.clear();
+  expect_empty_pool();
+}
+
+TEST_F(PagedCaches, TheLayoutsLeastFramesHoldAWholeContext) {
+  const int frames = layout_.least_frames(kLimits.context);
+  ASSERT_LT(frames, layout_.peak_frames(kLimits.context));
+  open(frames, layout_.spilled_frames(kLimits.context, frames));
+  EXPECT_TRUE(pool_->could_hold(std::array{kLimits.context}));
+  EXPECT_FALSE(pool_->could_hold(std::array{kLimits.context, 1}));
+  Text text(*pool_);
+  prefill(text, kLimits.context);
+  EXPECT_GT(pool_->host().in_use(), 0);
+}
+
+TEST_F(PagedCaches, WithStagingFramesNoPromptRowReadsTheHost) {
+  const int frames = layout_.least_frames(kLimits.context) + layout_.staging_frames(kLimits.context);
+  open(frames, 100);
+  Text text(*pool_);
+  prefill(text, 2000);
+  pool_->make_room(frames);
+  prefill(text, kLimits.context);
+  EXPECT_GT(staged_copies_, 0);
+  EXPECT_EQ(host_reads_, 0);
+}
+
+TEST_F(PagedCaches, IdlePagesLeaveOldestFirstAndBeforeLiveOnes) {
+  open(200, 200);
+  const auto idle_point = [&] {
+    Text text(*pool_);
+    prefill(text, 1000);
+    return save(text);
+  };
+  const auto older = idle_point();
+  const auto newer = idle_point();
+  Text live(*pool_);
+  prefill(live, 1000);
+  const int each = newer->host_frames_wanted();
+  EXPECT_EQ(pool_->idle_frames(), 2 * each);
+
+  ASSERT_TRUE(pool_->make_room(pool_->frames().available() + each));
+  EXPECT_EQ(older->host_frames_wanted(), 0);
+  EXPECT_EQ(newer->host_frames_wanted(), each);
+  ASSERT_TRUE(pool_->make_room(pool_->frames().available() + each));
+  EXPECT_EQ(pool_->frames().in_use(), live.pages.pages_held());
+
+  // With room again, all of it comes back.
+  Text resumed(*pool_);
+  resumed.tokens.assign(older->tokens().begin(), older->tokens().end());
+  ASSERT_TRUE(resumed.pages.restore(*older));
+  ASSERT_TRUE(extend(resumed, RowClass::Reply, 1, 1));
+  EXPECT_EQ(host_reads_, 0);
+}
+
+TEST_F(PagedCaches, HostRoomComesFromDroppingNoMorePointsThanNeeded) {
+  const int each = layout_.copied_frames(10);
+  open(100, 3 * each);
+  Text text(*pool_);
+  prefill(text, 10);
+  std::vector<std::unique_ptr<SavedPoint>> points;
+  while (auto point = save(text)) points.push_back(std::move(point));
+  pool_->on_shortage([&] {
+    points.pop_back();
+    return true;
+  });
+  EXPECT_FALSE(pool_->make_host_room(3 * each + 1));
+  EXPECT_EQ(points.size(), 3);
+  EXPECT_TRUE(pool_->make_host_room(each + 1));
+  EXPECT_EQ(points.size(), 1);
 }
 
 TEST_F(PagedCaches, AWindowHoldsOnlyThePagesThatItCovers) {
-  Text text(pool_, 1);
-  const auto frames_at = [&](int position) {
-    for (; text.position < position; commit(text, 1)) grow(text, 1);
-    return text.pages.frames_held();
-  };
+  open(100, 0);
+  Text text(*pool_);
   // 256 positions add four pages to the dense layer, and one of block means to each of two sparse layers.
-  const int before = frames_at(600);
-  EXPECT_EQ(frames_at(600 + 256) - before, 4 + 2);
+  prefill(text, 600);
+  const int before = text.pages.pages_held();
+  prefill(text, 600 + 256);
+  EXPECT_EQ(text.pages.pages_held() - before, 4 + 2);
+}
+
+TEST_F(PagedCaches, CopiesOfNeighboursAreJoinedWithinAPinnedChunk) {
+  open(8, 1000);
+  const int edge = static_cast<int>(HostFrames::Options{}.chunk_bytes / layout_.frame_bytes);
+  FrameCopies copies(*pool_);
+  for (int frame = 0; frame < 5; ++frame) copies.to_host(edge - 3 + frame, frame);
+  copies.to_host(edge + 2, 6);
+  std::vector<size_t> frames;
+  for (const Copy& copy : copies.list()) frames.push_back(copy.bytes / layout_.frame_bytes);
+  EXPECT_EQ(frames, (std::vector<size_t>{3, 2, 1}));
+}
+
+constexpr size_t kChunkBytes = size_t{64} << 10;
+constexpr HostFrames::Options kFourToAChunk{
+    .frames = 18, .frame_bytes = kChunkBytes / 4, .chunk_bytes = kChunkBytes};
+
+/// Pins nothing, and fails once it has been given `most_bytes`.
+HostFrames::Pin pin_up_to(size_t most_bytes) {
+  return [left = most_bytes](std::span<std::byte> chunk) mutable {
+    require(chunk.size() <= left, "no more can be pinned");
+    left -= chunk.size();
+    return Buffer(chunk.data(), [](std::byte* /*data*/) {});
+  };
+}
+
+TEST(HostFrames, PinsOnlyAsNeededAndNeverPastItsSize) {
+  HostFrames host(pin_up_to(kGiB), kFourToAChunk);
+  ASSERT_TRUE(host.reserve(5));
+  EXPECT_EQ(host.pinned_bytes(), 2 * kChunkBytes);
+  EXPECT_FALSE(host.reserve(19));
+  ASSERT_TRUE(host.reserve(18));
+  EXPECT_EQ(host.pinned_bytes(), 18 * kFourToAChunk.frame_bytes);
+}
+
+TEST(HostFrames, EndsWherePinningFails) {
+  HostFrames host(pin_up_to(2 * kChunkBytes), kFourToAChunk);
+  EXPECT_FALSE(host.reserve(9));
+  EXPECT_EQ(host.size(), 8);
+  EXPECT_TRUE(host.reserve(8));
 }
 
 }  // namespace

@@ -2,10 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
 #include <string>
 
 #include "arch/read_model.h"
 #include "arch/synthetic/synthetic.h"
+#include "backend/cuda/cuda_backend.h"
 #include "forward/loaded_model.h"
 #include "memory/traffic.h"
 
@@ -14,9 +16,18 @@ namespace {
 
 constexpr size_t kPlenty = 1024 * kGiB;
 constexpr PlanOptions kServing{.sequences = 4, .prompt_rows = 2048};
+/// With every way to save memory.
+constexpr PlanOptions kThrifty{.sequences = 4,
+                               .prompt_rows = 2048,
+                               .least_prompt_rows = 512,
+                               .stream_weights = true,
+                               .saved_points = 2,
+                               .host_limit = 7 * kGiB,
+                               .process_bytes = kGiB,
+                               .driver_bytes = 700 * kMiB};
 
 /// Plans for the full-size mixed model, of which no matrix is ever read.
-class Plan : public test::OnEachBackend {
+class Plan : public testing::TestWithParam<std::string> {
  protected:
   static const Model& model() {
     static const Model kModel = read_model(synthetic::make_checkpoint("volundr-32b-mixed"));
@@ -24,21 +35,31 @@ class Plan : public test::OnEachBackend {
   }
 
   MemoryPlan plan(int context, size_t available, PlanOptions options = kServing) {
-    if (!backend_) backend_ = test::make_backend(GetParam(), workers_);
     options.context = context;
-    return plan_memory(model(), options, *backend_, available);
+    return plan_memory(model(), options, *footprint_, available);
   }
 
-  std::string refusal(int context, size_t available) {
+  std::string refusal(int context, size_t available, const PlanOptions& options = kServing) {
     try {
-      return "accepted: " + plan(context, available).summary();
+      plan(context, available, options);
+      return "accepted";
     } catch (const Error& error) {
       return error.what();
     }
   }
 
+  /// 0 if it is refused.
+  int default_context(size_t budget, const PlanOptions& options) {
+    try {
+      return plan(0, budget, options).limits().context;
+    } catch (const Error&) {
+      return 0;
+    }
+  }
+
   WorkerPool workers_{1};
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Footprint> footprint_ =
+      GetParam() == "cuda" ? make_cuda_footprint() : test::make_backend(GetParam(), workers_);
 };
 
 INSTANTIATE_TEST_SUITE_P(, Plan, testing::Values("cpu", "cuda"), test::name_of_backend);
@@ -55,7 +76,7 @@ TEST_P(Plan, KeepsOnlyWhatTheModelCanRead) {
 TEST_P(Plan, TheMixedBuildFitsSixteenGibibytesAt32K) {
   constexpr size_t kDriverBytes = 600 * kMiB;
   const MemoryPlan served = plan(32768, kPlenty);
-  EXPECT_LT(served.device_bytes() + kDriverBytes, 15 * kGiB) << served.summary();
+  EXPECT_LT(served.device_bytes() + kDriverBytes, 15 * kGiB);
 }
 
 TEST_P(Plan, AGivenContextTakesOnlyWhatItNeeds) {
@@ -83,9 +104,113 @@ TEST_P(Plan, ChoosesTheLongestContextThatFitsAndNamesItInARefusal) {
 }
 
 TEST_P(Plan, RefusesWhatNoContextCanMend) {
-  EXPECT_NE(refusal(0, 8 * kGiB).find("no context fits beside 10."), std::string::npos)
-      << refusal(0, 8 * kGiB);
+  EXPECT_NE(refusal(0, 8 * kGiB).find("no context fits"), std::string::npos) << refusal(0, 8 * kGiB);
   EXPECT_NE(refusal(262145, kPlenty).find("pass --ctx 262144 or less"), std::string::npos);
+}
+
+TEST_P(Plan, StaysWithinBothLimitsAndHoldsItsContext) {
+  std::mt19937_64 random(1);
+  int tiered = 0;
+  int streamed = 0;
+  int refused = 0;
+  for (int trial = 0; trial < 60; ++trial) {
+    PlanOptions options = kThrifty;
+    options.sequences = 1 + static_cast<int>(random() % 16);
+    options.cache = random() % 4 == 0 ? CacheFormat::Int8 : CacheFormat::Native;
+    options.host_limit = 2 * kGiB + random() % (8 * kGiB);
+    const size_t budget = 9 * kGiB + random() % (11 * kGiB);
+    int context = 1 + static_cast<int>(random() % 262144);
+    SCOPED_TRACE(testing::Message() << "trial " << trial);
+
+    const std::string message = refusal(context, budget, options);
+    if (message != "accepted") {
+      ++refused;
+      if (message.find("no context fits") != std::string::npos) {
+        EXPECT_THROW(plan(2, budget, options), Error);
+        continue;
+      }
+      context = std::stoi(message.substr(message.rfind(' ')));
+      EXPECT_THROW(plan(context + 1, budget, options), Error) << message;
+    }
+    const MemoryPlan made = plan(context, budget, options);
+    const CacheLayout& caches = made.caches;
+    EXPECT_EQ(caches.limits.context, context);
+    EXPECT_LE(made.budgeted_bytes(), budget);
+    EXPECT_LE(made.host_bytes(), options.host_limit);
+    if (made.tiered) {
+      EXPECT_GE(made.frames, caches.least_frames(context) + caches.staging_frames(context));
+      EXPECT_GE(made.host_frames,
+                caches.spilled_frames(context, made.frames) + 2 * caches.point_frames(context));
+    } else {
+      EXPECT_GE(made.frames, caches.peak_frames(context));
+    }
+    tiered += made.tiered ? 1 : 0;
+    streamed += made.streaming.layers.empty() ? 0 : 1;
+  }
+  EXPECT_GT(std::min({tiered, streamed, refused}), 3);
+}
+
+TEST_P(Plan, TheContextGrowsWithTheBudget) {
+  std::vector<int> contexts;
+  for (size_t budget = 4 * kGiB; budget < 16 * kGiB; budget += 333 * kMiB) {
+    contexts.push_back(default_context(budget, kThrifty));
+  }
+  EXPECT_TRUE(std::ranges::is_sorted(contexts)) << testing::PrintToString(contexts);
+  EXPECT_EQ(contexts.front(), 0);
+  EXPECT_EQ(contexts.back(), 262144);
+}
+
+TEST_P(Plan, GivesUpTheCheapestThingFirst) {
+  // Each stage begins one byte below the least that the one before needs.
+  const auto least_bytes = [&](const MemoryPlan& made) {
+    const CacheLayout& caches = made.caches;
+    const int context = caches.limits.context;
+    const int frames = made.tiered ? caches.least_frames(context) + caches.staging_frames(context)
+                                   : caches.peak_frames(context);
+    return made.budgeted_bytes() - (made.frames - frames) * caches.frame_bytes;
+  };
+  PlanOptions options = kThrifty;
+  options.far_cache_slots = 0;
+  const MemoryPlan resident = plan(0, kPlenty, options);
+  EXPECT_FALSE(resident.tiered);
+
+  MemoryPlan made = plan(0, least_bytes(resident) - 1, options);
+  EXPECT_TRUE(made.tiered);
+  for (const int rows : {2048, 1024, 512}) {
+    EXPECT_EQ(made.limits().prompt_rows, rows);
+    EXPECT_EQ(made.limits().context, 262144);
+    made = plan(0, least_bytes(made) - 1, options);
+  }
+  EXPECT_LT(made.limits().context, 262144);
+  EXPECT_EQ(made.weight_bytes, resident.weight_bytes);
+
+  made = plan(0, least_bytes(plan(kStreamedContext, made.budgeted_bytes(), options)) - kGiB, options);
+  EXPECT_EQ(made.limits().context, kStreamedContext);
+  EXPECT_FALSE(made.streaming.layers.empty());
+}
+
+TEST_P(Plan, TheFarCacheTakesWhatIsLeftOrWhatIsAskedFor) {
+  EXPECT_EQ(plan(0, 16 * kGiB, kThrifty).far_cache_slots, 8192);
+  EXPECT_EQ(plan(0, kPlenty, kThrifty).far_cache_bytes, 0);
+  PlanOptions options = kThrifty;
+  options.far_cache_slots = 100;
+  EXPECT_EQ(plan(0, 16 * kGiB, options).far_cache_slots, 104);
+}
+
+TEST_P(Plan, SaysWhenTheHostIsWhatIsShort) {
+  PlanOptions options = kThrifty;
+  options.host_limit = 3 * kGiB;
+  const std::string message = refusal(262144, 15 * kGiB, options);
+  EXPECT_NE(message.find("raise --host-gib"), std::string::npos) << message;
+  EXPECT_EQ(refusal(262144, 12 * kGiB, options).find("--host-gib"), std::string::npos);
+}
+
+TEST(Streaming, SpreadsItsLayersEvenly) {
+  const std::vector<size_t> layer_bytes{1, 2, 3, 4, 5, 60, 7, 8, 9};
+  const Streaming streaming = spread_streaming(layer_bytes, 3);
+  EXPECT_EQ(streaming.layers, (std::vector{2, 5, 8}));
+  EXPECT_EQ(streaming.host_bytes, 72);
+  EXPECT_EQ(streaming.place_bytes, 60);
 }
 
 TEST_P(Plan, RoundsItsLimitsToWholeSteps) {

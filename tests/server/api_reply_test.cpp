@@ -31,7 +31,7 @@ std::string head(std::string_view object) {
 
 std::string usage(size_t prompt, size_t completion, size_t reasoning) {
   return fmt::format(R"("usage":{{"prompt_tokens":{},"total_tokens":{},"completion_tokens":{},)"
-                     R"("prompt_tokens_details":null,"reasoning_tokens":{}}})",
+                     R"("prompt_tokens_details":{{"cached_tokens":0}},"reasoning_tokens":{}}})",
                      prompt, prompt + completion, completion, reasoning);
 }
 

@@ -13,13 +13,4 @@ void check(cudaError_t status, const char* what) {
   throw Error(message);
 }
 
-void* ScratchLayout::take_bytes(size_t bytes) {
-  const size_t start = used_;
-  used_ += round_up(bytes, kBufferAlignment);
-  if (memory_.empty()) return nullptr;
-  require(used_ <= memory_.size(), "an op needs {} bytes of scratch memory but has {}", used_,
-          memory_.size());
-  return memory_.data() + start;
-}
-
 }  // namespace bellows::cuda

@@ -7,6 +7,7 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/delta_rule/delta_rule.h"
 #include "backend/cuda/device.h"
+#include "backend/cuda/footprint.h"
 #include "backend/cuda/linear/linear.h"
 #include "backend/cuda/memory_ops.h"
 #include "backend/cuda/residual/residual.h"
@@ -45,10 +46,22 @@ class Graph final : public Recording {
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
 };
 
-class CudaBackend final : public Backend {
+/// The products of a step that is being recorded.
+struct ProductOrder {
+  std::vector<const Linear*> products;
+  size_t position = 0;
+
+  /// Returns the one after it, if that is known from an earlier pass.
+  const Linear* visit(const Linear& linear) {
+    if (position == products.size()) products.push_back(&linear);
+    return ++position < products.size() ? products[position] : nullptr;
+  }
+};
+
+class CudaBackend final : public CudaFootprint<Backend> {
  public:
-  explicit CudaBackend(int index) {
-    context_.device = open_device(index);
+  explicit CudaBackend(const Device& device) : CudaFootprint(device.capability) {
+    context_.device = device;
     check(cudaStreamCreateWithFlags(&context_.stream, cudaStreamNonBlocking), "creating a stream");
     stream_.reset(context_.stream);
     cudaStream_t aside = nullptr;
@@ -66,31 +79,6 @@ class CudaBackend final : public Backend {
     DeviceMemory memory;
     check(cudaMemGetInfo(&memory.free, &memory.total), "asking for free memory");
     return memory;
-  }
-
-  [[nodiscard]] int operand_element_bytes() const override { return sizeof(Bf16); }
-  [[nodiscard]] int cache_element_bytes() const override { return sizeof(Bf16); }
-
-  [[nodiscard]] size_t weight_bytes(const LinearSpec& spec) const override { return linear_bytes(spec); }
-
-  [[nodiscard]] size_t scratch_bytes(const LinearSpec& spec, const StepLimits& limits) const override {
-    return linear_scratch_bytes(context_.device, spec, limits);
-  }
-
-  [[nodiscard]] size_t scratch_bytes(const ResidualShape& shape, const StepLimits& limits) const override {
-    return residual_scratch_bytes(shape, limits);
-  }
-
-  [[nodiscard]] size_t scratch_bytes(const DeltaShape& shape, const StepLimits& limits) const override {
-    return delta_rule_scratch_bytes(shape, limits);
-  }
-
-  [[nodiscard]] size_t scratch_bytes(const AttentionShape& shape, const StepLimits& limits) const override {
-    return attention_scratch_bytes(shape, limits);
-  }
-
-  [[nodiscard]] size_t sampling_scratch_bytes(int vocabulary, const StepLimits& limits) const override {
-    return cuda::sampling_scratch_bytes(vocabulary, limits);
   }
 
   Buffer allocate(size_t bytes) override {
@@ -132,7 +120,12 @@ class CudaBackend final : public Backend {
   }
 
   void set_scratch(std::span<std::byte> scratch, const StepLimits& limits) override {
-    context_.scratch = scratch;
+    const size_t reserved = exchange_bytes(limits);
+    require(scratch.size() >= reserved, "the ops need {} bytes of scratch memory and have {}", reserved,
+            scratch.size());
+    context_.exchange = scratch.first(reserved);
+    context_.scratch = scratch.subspan(reserved);
+    check(cudaMemsetAsync(scratch.data(), 0xff, reserved, context().stream), "preparing scratch memory");
     context_.limits = limits;
   }
 
@@ -184,29 +177,22 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Recording> record(std::function<void()> work) override {
-    check(cudaStreamBeginCapture(context().stream, cudaStreamCaptureModeRelaxed), "recording a step");
-    context_.dependent_launch = context_.device.capability >= 90;
-    std::exception_ptr failure;
-    try {
-      work();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    context_.dependent_launch = false;
-    cudaGraph_t captured = nullptr;
-    const cudaError_t status = cudaStreamEndCapture(context_.stream, &captured);
-    const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
-    if (failure) std::rethrow_exception(failure);
-    check(status, "recording a step");
+    // A first capture only learns the order of the products, so that in the second each knows the next.
+    order_ = {};
+    capture(work);
+    order_.position = 0;
+    const Owned<cudaGraph_t, cudaGraphDestroy> graph = capture(work);
     return std::make_unique<Graph>(graph.get(), context_.stream);
   }
 
   void project(const StepView& step, const Linear& linear, Operand input, FloatRows out) override {
-    cuda::project(context(), step, linear, input, {.data = out.data, .stride = out.stride()});
+    cuda::project(context(), step, linear, product_after(linear), input,
+                  {.data = out.data, .stride = out.stride()});
   }
 
   void project_gated(const StepView& step, const Linear& linear, Operand input, Operand out) override {
-    cuda::project(context(), step, linear, input, {.data = out.data, .stride = out.width});
+    cuda::project(context(), step, linear, product_after(linear), input,
+                  {.data = out.data, .stride = out.width});
   }
 
   void norm(const StepView& step, const NormOp& op) override { cuda::norm(context(), step, op); }
@@ -236,6 +222,28 @@ class CudaBackend final : public Backend {
     return context_;
   }
 
+  Owned<cudaGraph_t, cudaGraphDestroy> capture(const std::function<void()>& work) {
+    check(cudaStreamBeginCapture(context().stream, cudaStreamCaptureModeRelaxed), "recording a step");
+    context_.dependent_launch = context_.device.capability >= 90;
+    recording_ = true;
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    context_.dependent_launch = false;
+    recording_ = false;
+    cudaGraph_t captured = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(context_.stream, &captured);
+    Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+    if (failure) std::rethrow_exception(failure);
+    check(status, "recording a step");
+    return graph;
+  }
+
+  const Linear* product_after(const Linear& linear) { return recording_ ? order_.visit(linear) : nullptr; }
+
   /// Makes `later` wait for what `earlier` holds now.
   void hand_over(cudaStream_t earlier, cudaStream_t later) {
     check(cudaEventRecord(handover_.get(), earlier), "ordering copies");
@@ -247,6 +255,8 @@ class CudaBackend final : public Backend {
   Owned<cudaStream_t, cudaStreamDestroy> aside_;
   Owned<cudaEvent_t, cudaEventDestroy> handover_;
   bool copying_aside_ = false;
+  bool recording_ = false;
+  ProductOrder order_;
 };
 
 }  // namespace
@@ -259,6 +269,8 @@ bool cuda_device_present() {
   return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
 }
 
-std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<cuda::CudaBackend>(device); }
+std::unique_ptr<Backend> make_cuda_backend(int device) {
+  return std::make_unique<cuda::CudaBackend>(cuda::open_device(device));
+}
 
 }  // namespace bellows

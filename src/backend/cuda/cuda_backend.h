@@ -12,4 +12,7 @@ bool cuda_device_present();
 /// Throws Error, naming the cause, if there is no such GPU or this build has no kernels for it.
 std::unique_ptr<Backend> make_cuda_backend(int device = 0);
 
+/// What the most demanding supported card needs. Every build has it.
+std::unique_ptr<Footprint> make_cuda_footprint();
+
 }  // namespace bellows

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "backend/cuda/hardware.h"
 #include "backend/cuda/ptx.cuh"
 #include "base/numeric.h"
 
 namespace bellows::cuda {
 
-inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
 __device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The instructions that CUDA C++ has no words for. All that every card has are here.
+// The instructions that CUDA C++ has no words for. Those for barriers and bulk copies are in linear/ring.cuh.
 
 #include <cuda_runtime.h>
 
@@ -134,81 +134,20 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-/// Adds one to a counter in global memory and returns its old value. Writes that came before earlier arrivals
-/// are visible after it.
-__device__ __forceinline__ int32_t arrive_in_order(int32_t* counter) {
-  int32_t old;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
-  return old;
+/// A load that sees other multiprocessors' writes as they arrive.
+__device__ __forceinline__ uint4 load_fresh(const void* global) {
+  uint4 value;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(global)
+               : "memory");
+  return value;
 }
 
-/// A barrier in shared memory whose waiters need not arrive. A phase ends with the last expected arrival.
-class Barrier {
- public:
-  __device__ __forceinline__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-  }
-
-  __device__ __forceinline__ void arrive() {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
-                 : "memory");
-  }
-
-  /// Arrives once this thread's earlier copy_async calls have finished.
-  __device__ __forceinline__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  /// A whole warp calls this to copy data that is read once, in multiples of 16 bytes. It counts as 32
-  /// arrivals, and the phase stays open until the data is there.
-  __device__ __forceinline__ void stream_in(void* shared, const void* global, int bytes, int lane) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#if __CUDA_ARCH__ == 900
-    if (lane == 0) {
-      asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                   : "memory");
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-          "[%3], %4;" ::"r"(shared_address(shared)),
-          "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(policy)
-          : "memory");
-    }
-    arrive();
-#else
-    for (int offset = lane * 16; offset < bytes; offset += 32 * 16) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                       shared_address(shared) + offset),
-                   "l"(static_cast<const std::byte*>(global) + offset), "l"(policy)
-                   : "memory");
-    }
-    arrive_after_copies();
-#endif
-  }
-
-  /// Waits for the end of the phase with this parity. On a new barrier, parity 1 does not wait.
-  __device__ __forceinline__ void wait(int parity) {
-    uint32_t ended;
-    do {
-      asm volatile(
-          "{ .reg .pred ended; mbarrier."
-#if __CUDA_ARCH__ >= 900
-          "try_wait"
-#else
-          "test_wait"
-#endif
-          ".parity.shared.b64 ended, [%1], %2; selp.u32 %0, 1, 0, ended; }"
-          : "=r"(ended)
-          : "r"(shared_address(this)), "r"(parity)
-          : "memory");
-    } while (!ended);
-  }
-
- private:
-  uint64_t state_;
-};
+/// The value, hidden from the compiler, which then neither computes it earlier nor computes it again.
+__device__ __forceinline__ int computed_here(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 }  // namespace bellows::cuda

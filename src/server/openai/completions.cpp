@@ -40,9 +40,10 @@ void send_stream(Reply& reply, ReplyWriter& writer, HttpExchange& exchange) {
 
 }  // namespace
 
-std::string complete(Endpoint endpoint, std::string_view body, const ChatService& service,
-                     HttpExchange& exchange) {
+std::string complete(Endpoint endpoint, std::string_view body, std::string_view session_id,
+                     const ChatService& service, HttpExchange& exchange) {
   Request request = read_request(endpoint, body, service);
+  if (!session_id.empty()) request.options.names_session = true;
   Reply reply = service.start(std::move(request.prompt), std::move(request.options));
   ReplyWriter writer(request.envelope, reply);
   if (request.envelope.stream) {

@@ -10,7 +10,7 @@ namespace bellows::openai {
 
 /// Answers a chat or text completion, and returns a note for the log. Throws Error only before it has sent
 /// anything.
-std::string complete(Endpoint endpoint, std::string_view body, const ChatService& service,
-                     HttpExchange& exchange);
+std::string complete(Endpoint endpoint, std::string_view body, std::string_view session_id,
+                     const ChatService& service, HttpExchange& exchange);
 
 }  // namespace bellows::openai

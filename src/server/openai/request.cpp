@@ -105,6 +105,7 @@ ReplyOptions read_options(const Field& body, SamplingOptions defaults, int vocab
   read_sampling(body, vocabulary, options.sampling);
   options.min_tokens = body["min_tokens"].count(0).value_or(0);
   options.ignore_eos = body["ignore_eos"].boolean().value_or(false);
+  options.names_session = static_cast<bool>(body["session_id"]);
   options.output.stop_tokens = read_tokens(body["stop_token_ids"], vocabulary);
   options.output.stop_strings = read_stop_strings(body["stop"]);
   options.output.keep_stop = body["no_stop_trim"].boolean().value_or(false);

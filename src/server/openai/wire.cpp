@@ -139,7 +139,7 @@ Json ReplyWriter::usage() const {
   return {{"prompt_tokens", reply_.prompt_tokens()},
           {"total_tokens", reply_.prompt_tokens() + summary.tokens},
           {"completion_tokens", summary.tokens},
-          {"prompt_tokens_details", nullptr},
+          {"prompt_tokens_details", {{"cached_tokens", reply_.cached_tokens()}}},
           {"reasoning_tokens", summary.reasoning_tokens}};
 }
 

@@ -10,96 +10,75 @@ namespace bellows::cuda {
 namespace {
 
 constexpr int kWideQueryTiles = kMaxHeadsPerKeyHead / 8;
-constexpr int kMostBlocksPerMultiprocessor = 4;
+/// The grid offers a multiprocessor about this many blocks, so that those of short sequences even out.
+constexpr int kBlocksPerMultiprocessor = 4;
+/// But even a row of a large batch is spread over this many for each key head, in case it is the long one.
+constexpr int kFewestBlocksPerRow = 8;
 
-/// Consecutive rows of a sequence that share their window splits, and the work items that they make.
-class RowRun {
+/// A reply row's share of the work. A run of its sequence's rows read their window together, and deal its
+/// splits among themselves; a row's far splits are its own.
+class RowWork {
  public:
-  /// The longest run from the span's row `first`.
-  __device__ __forceinline__ RowRun(const AttentionShape& shape, const SequenceSpan& span, int first,
-                                    int most_rows)
-      : shape_(shape),
-        first_row_(span.first_row + first),
-        position_(span.position + first),
-        rows_(min(span.rows - first, most_rows)),
-        splits_(shape, position_) {
-    RowSplits last = splits_;
-    for (; rows_ > 1; --rows_) {
-      const RowSplits candidate(shape, position_ + rows_ - 1);
-      if (candidate.window_length != splits_.window_length) continue;
-      last = candidate;
-      break;
-    }
-    splits_.window_last = last.window_last;
-    splits_.far_count = last.far_count;
+  __device__ __forceinline__ RowWork(const AttentionShape& shape, const SequenceSpan& span, int row,
+                                     int most_rows)
+      : shape_(shape), row_(row), position_(span.position + row - span.first_row), splits_(shape, position_) {
+    const int first = position_ - (row - span.first_row) % most_rows;
+    const int era = position_ / kSplitEra * kSplitEra;
+    run_begin_ = max(first, era);
+    run_end_ = min(min(first + most_rows, span.position + span.rows), era + kSplitEra);
+    first_split_ = shape.window_start(run_begin_) / splits_.window_length + position_ - run_begin_;
+    const int splits = (run_end_ - 1) / splits_.window_length + 1 - first_split_;
+    window_splits_ = ceil_div(splits, run_rows());
   }
 
-  [[nodiscard]] __device__ int rows() const { return rows_; }
-  [[nodiscard]] __device__ int items() const {
-    return (window_splits() + rows_ * splits_.far_count) * shape_.kv_heads;
-  }
+  [[nodiscard]] __device__ int count() const { return window_splits_ + splits_.far_count; }
 
-  /// It has no keys if it is a far split that only later rows have.
-  [[nodiscard]] __device__ __forceinline__ Split split(int item, int tile_keys) const {
-    Split split{
-        .first_row = first_row_, .rows = rows_, .position = position_, .kv_head = item % shape_.kv_heads};
-    const int index = item / shape_.kv_heads;
-    if (index < window_splits()) {
-      split.index = splits_.window_first + index;
-      split.begin = max(split.index * splits_.window_length, shape_.window_start(position_));
-      split.end = min((split.index + 1) * splits_.window_length, position_ + rows_);
-    } else {
-      const int row = (index - window_splits()) % rows_;
-      split.first_row += row;
-      split.position += row;
-      split.rows = 1;
-      split.far = true;
-      split.index = (index - window_splits()) / rows_;
-      split.begin = split.index * splits_.far_length;
-      split.end = min(split.begin + splits_.far_length, selected_blocks(shape_, split.position));
+  [[nodiscard]] __device__ __forceinline__ Split split(int item, int kv_head,
+                                                       const std::byte* const* far_rows) const {
+    if (item >= window_splits_) {
+      const int index = item - window_splits_;
+      const int end = min((index + 1) * splits_.far_length, selected_blocks(shape_, position_));
+      return {row_, 1, position_, kv_head, true, index, index * splits_.far_length, end, far_rows};
     }
-    split.origin = split.begin / tile_keys * tile_keys;
-    return split;
+    const int index = first_split_ + item * run_rows();
+    const int begin = max(index * splits_.window_length, shape_.window_start(run_begin_));
+    const int end = min((index + 1) * splits_.window_length, run_end_);
+    return {row_ - (position_ - run_begin_), run_rows(), run_begin_, kv_head, false, index, begin, end};
   }
 
  private:
-  [[nodiscard]] __device__ int window_splits() const {
-    return splits_.window_last - splits_.window_first + 1;
-  }
+  [[nodiscard]] __device__ int run_rows() const { return run_end_ - run_begin_; }
 
   const AttentionShape& shape_;
-  int first_row_;
+  int row_;
   int position_;
-  int rows_;
-  RowSplits splits_;  // of all its rows together
+  RowSplits splits_;
+  int run_begin_;  // positions
+  int run_end_;
+  int first_split_;
+  int window_splits_;
 };
 
-/// Deals the work items of all sequences to the blocks in turn.
+/// The grid is (key heads, rows, blocks that share the row's work). Its registers leave room on the
+/// multiprocessor for a block of the matrix product and one of store_keys.
 template <typename Attention>
-__global__ void __launch_bounds__(Attention::kThreads)
-    reply_kernel(StepView step, AttentionOp op, Partials partials, float scale) {
+__global__ void __maxnreg__(192)
+    reply_kernel(StepView step, AttentionOp op, ReplyScratch scratch, float scale) {
   release_successor();
-  const int most_rows = Attention::kQueries / (op.shape.heads / op.shape.kv_heads);
-  int item = static_cast<int>(blockIdx.x);
-  for (int sequence = 0; sequence < step.sequences; ++sequence) {
+  const int row = static_cast<int>(blockIdx.y);
+  const int sequence = step.row_sequence[row];
+  if (sequence >= 0) {
     const SequenceSpan span = step.spans[sequence];
-    for (int first = 0; first < span.rows;) {
-      const RowRun run(op.shape, span, first, most_rows);
-      for (; item < run.items(); item += static_cast<int>(gridDim.x)) {
-        const Split split = run.split(item, Attention::kTileKeys);
-        if (split.begin >= split.end) continue;
-        if (split.far) wait_for_predecessor();
-        Attention attention(step, span, op, split);
-        attention.prefetch();
-        attention.describe_queries(partials);
-        wait_for_predecessor();
-        attention.run(partials, scale);
-      }
-      item -= run.items();
-      first += run.rows();
+    const RowWork work(op.shape, span, row, Attention::kQueries / (op.shape.heads / op.shape.kv_heads));
+    Attention attention(step, span, op, scratch.partials);
+    for (int item = static_cast<int>(blockIdx.z); item < work.count(); item += static_cast<int>(gridDim.z)) {
+      attention.start(work.split(item, static_cast<int>(blockIdx.x), scratch.far_rows));
+      attention.prefetch();
+      attention.finish(scale);
     }
   }
-  if (blockIdx.x == 0) wait_for_predecessor();
+  // Other idle blocks make room at once.
+  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) wait_for_predecessor();
 }
 
 /// A block merges one head of one row, and a thread two of its dimensions. Every load is issued before any is
@@ -115,6 +94,9 @@ __global__ void merge_kernel(StepView step, AttentionOp op, Partials partials, f
   const int slots = sequence < 0 ? 0 : RowSplits(op.shape, span.position + row - span.first_row).count();
   const int first = partials.index(row, head, 0);
   wait_for_predecessor();
+  if (op.far_cache.counters != nullptr && head == 0 && row == 0 && dimension == 0) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(&op.far_cache.counters->clock), 1ULL);
+  }
   if (slots == 0) return;
 
   constexpr int kSlotsPerLane = ceil_div(kMaxSplits, kWarp);
@@ -173,50 +155,52 @@ __global__ void __launch_bounds__(Attention::kThreads)
                     .far = true,
                     .end = selected_blocks(op.shape, position)};
   if (split.end == 0) return;
-  Attention attention(step, span, op, split);
-  attention.describe_queries(partials);
-  attention.run(partials, scale);
+  Attention attention(step, span, op, partials);
+  attention.start(split);
+  attention.finish(scale);
 }
 
-/// Calls `action` with the type of the smallest SplitAttention that takes `rows` rows at once.
+/// Calls action.operator()<Attention>() with the smallest SplitAttention that takes `rows` rows at once. Int8
+/// caches, which are not tuned, have only the wide one.
 template <typename Action>
-void with_split_attention(const AttentionShape& shape, int rows, const Action& action) {
-  with_head_dim(shape, [&](auto dim) {
-    if (rows * (shape.heads / shape.kv_heads) <= 8) {
-      action(std::type_identity<SplitAttention<decltype(dim)::value, 1>>{});
-    } else {
-      action(std::type_identity<SplitAttention<decltype(dim)::value, kWideQueryTiles>>{});
+void with_split_attention(const AttentionOp& op, int rows, const Action& action) {
+  with_cache_type(op, [&]<int kDim, CacheFormat kFormat>() {
+    if constexpr (kFormat == CacheFormat::Native) {
+      if (rows * (op.shape.heads / op.shape.kv_heads) <= 8) {
+        action.template operator()<SplitAttention<kDim, kFormat, 1>>();
+        return;
+      }
     }
+    action.template operator()<SplitAttention<kDim, kFormat, kWideQueryTiles>>();
   });
 }
 
 }  // namespace
 
 void attend_reply(const Context& context, const StepView& step, const AttentionOp& op,
-                  const Partials& partials) {
+                  const ReplyScratch& scratch) {
   const float scale = score_scale(op.shape);
-  const int rows = std::min(step.rows, context.limits.reply_rows_per_sequence);
-  with_split_attention(op.shape, rows, [&](auto type) {
-    using Attention = typename decltype(type)::type;
-    constexpr int kBytes = sizeof(typename Attention::Shared);
-    const int resident = std::clamp(context.device.shared_bytes / kBytes, 1, kMostBlocksPerMultiprocessor);
-    const int most_items = step.rows * op.shape.kv_heads * partials.slots;
-    const dim3 blocks(std::min(most_items, resident * context.device.multiprocessors));
-    launch(context, reply_kernel<Attention>, {blocks, dim3(Attention::kThreads), kBytes}, step, op, partials,
-           scale);
-  });
+  const int even_share =
+      kBlocksPerMultiprocessor * context.device.multiprocessors / (step.rows * op.shape.kv_heads);
+  const dim3 blocks(op.shape.kv_heads, step.rows,
+                    std::min(scratch.partials.slots, std::max(even_share, kFewestBlocksPerRow)));
+  with_split_attention(op, std::min(step.rows, context.limits.reply_rows_per_sequence),
+                       [&]<typename Attention>() {
+                         launch(context, reply_kernel<Attention>,
+                                {blocks, dim3(Attention::kThreads), sizeof(typename Attention::Shared)}, step,
+                                op, scratch, scale);
+                       });
   launch(context, merge_kernel, {dim3(op.shape.heads, step.rows), dim3(op.shape.head_dim / 2)}, step, op,
-         partials, scale);
+         scratch.partials, scale);
 }
 
 void attend_far_blocks(const Context& context, const StepView& step, const AttentionOp& op,
                        const Partials& far) {
-  with_split_attention(op.shape, 1, [&](auto type) {
-    using Attention = typename decltype(type)::type;
-    launch(
-        context, far_kernel<Attention>,
-        {dim3(step.rows, op.shape.kv_heads), dim3(Attention::kThreads), sizeof(typename Attention::Shared)},
-        step, op, far, score_scale(op.shape));
+  const dim3 blocks(step.rows, op.shape.kv_heads);
+  with_split_attention(op, 1, [&]<typename Attention>() {
+    launch(context, far_kernel<Attention>,
+           {blocks, dim3(Attention::kThreads), sizeof(typename Attention::Shared)}, step, op, far,
+           score_scale(op.shape));
   });
 }
 

@@ -7,9 +7,10 @@
 #include <climits>
 #include <span>
 
+#include "backend/cuda/attention/cached_vectors.cuh"
 #include "backend/cuda/attention/parts.h"
-#include "backend/cuda/device_math.cuh"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/linear/ring.cuh"
 
 namespace bellows::cuda {
 namespace {
@@ -76,13 +77,17 @@ class WarpAttention {
     }
   }
 
-  __device__ __forceinline__ void add_tile(const Tile<kDim>& tile, int first_key, int window, float scale) {
+  /// Calls `between` between the two products.
+  template <typename Action>
+  __device__ __forceinline__ void add_tile(const Tile<kDim>& tile, int first_key, int window, float scale,
+                                           const Action& between) {
     Scores scores = {};
     score(scores, tile);
     if (first_key + kTileKeys - 1 > positions_[0] || positions_[1] - first_key >= window) {
       hide(scores, first_key, window);
     }
     weigh(scores, scale);
+    between();
     add_values(scores, tile);
   }
 
@@ -184,27 +189,39 @@ class WarpAttention {
   int positions_[2];
 };
 
-/// Copies the tile at `first_key` as one group. Rows outside [begin, end) become zeros: a weight of 0 would
-/// not hide NaN.
+/// Each stage has its own barriers, so warps may drift apart, and one's softmax then hides behind another's
+/// products.
 template <int kDim>
-__device__ __forceinline__ void copy_tile(Tile<kDim>& tile, const StepView& step, const Stream& tokens,
-                                          const Queries& queries, int first_key, int begin, int end) {
-  constexpr int kLanesPerRow = kThreads / kTileKeys;
-  if (first_key < end) {
-    const int row = static_cast<int>(threadIdx.x) / kLanesPerRow;
-    const int key = min(max(first_key + row, begin), end - 1);
-    const Bf16* source = step.cache_row<Bf16>(queries.span, tokens, key) + queries.kv_head * 2 * kDim;
+struct Stages {
+  Tile<kDim> tiles[kStages];
+  Barrier filled[kStages];
+  Barrier drained[kStages];
+};
+
+/// Copies the thread's share of the tile at `first_key`. Rows outside [begin, end) become zeros: a weight of
+/// 0 would not hide NaN.
+template <int kDim, CacheFormat kFormat>
+__device__ __forceinline__ void fill_stage(int stage, const StepView& step, const AttentionOp& op,
+                                           const Queries& queries, int first_key, int begin, int end) {
+  static_assert(kThreads == kTileKeys * kLanesPerVector);
+  Stages<kDim>& stages = *dynamic_shared<Stages<kDim>>();
+  const int row = static_cast<int>(threadIdx.x) / kLanesPerVector;
+  const int key = min(max(first_key + row, begin), end - 1);
+  const std::byte* from = step.cache_row<std::byte>(queries.span, op.cache.tokens, key);
 #pragma unroll
-    for (int part = 0; part < 2 * kDim; part += 8 * kLanesPerRow) {
-      const int column = part + lane() % kLanesPerRow * 8;
-      copy_async(&tile[row][column], source + column, key == first_key + row);
-    }
+  for (int part = 0; part < 2; ++part) {
+    copy_vector<kDim, kFormat>(&stages.tiles[stage][row][part * kDim], from, 2 * queries.kv_head + part,
+                               2 * op.shape.kv_heads, key == first_key + row);
   }
-  commit_copies();
+  if constexpr (kFormat == CacheFormat::Native) {
+    stages.filled[stage].arrive_after_copies();
+  } else {
+    stages.filled[stage].arrive();
+  }
 }
 
 /// The grid is (key heads, blocks of queries, sequences). Later queries have more keys, so they go first.
-template <int kDim>
+template <int kDim, CacheFormat kFormat>
 __global__ void __launch_bounds__(kThreads)
     window_kernel(StepView step, AttentionOp op, Partials far, float scale) {
   wait_for_predecessor();
@@ -216,11 +233,17 @@ __global__ void __launch_bounds__(kThreads)
   const int end = queries[first_query + kBlockQueries - 1].position + 1;
   const int origin = begin / kTileKeys * kTileKeys;
 
-  auto* tiles = dynamic_shared<Tile<kDim>>();
-#pragma unroll
-  for (int stage = 0; stage < kStages - 1; ++stage) {
-    copy_tile<kDim>(tiles[stage], step, op.cache.tokens, queries, origin + stage * kTileKeys, begin, end);
+  Stages<kDim>& stages = *dynamic_shared<Stages<kDim>>();
+  if (threadIdx.x < kStages) {
+    stages.filled[threadIdx.x].init(kThreads);
+    stages.drained[threadIdx.x].init(kWarps);
   }
+  __syncthreads();
+  const auto fill = [&](int stage, int first_key) {
+    fill_stage<kDim, kFormat>(stage, step, op, queries, first_key, begin, end);
+  };
+#pragma unroll
+  for (int stage = 0; stage < kStages - 1; ++stage) fill(stage, origin + stage * kTileKeys);
   const int own_query = first_query + static_cast<int>(threadIdx.x) / kWarp * 16 + lane() / 4;
   WarpAttention<kDim> attention;
 #pragma unroll
@@ -228,14 +251,23 @@ __global__ void __launch_bounds__(kThreads)
 
   const int window = op.shape.sparse() ? op.shape.window : INT_MAX;
   int stage = 0;
+  int parity = 0;
   for (int first_key = origin; first_key < end; first_key += kTileKeys) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();
-    copy_tile<kDim>(tiles[stage == 0 ? kStages - 1 : stage - 1], step, op.cache.tokens, queries,
-                    first_key + (kStages - 1) * kTileKeys, begin, end);
-    attention.add_tile(tiles[stage], first_key, window, scale);
-    stage = stage == kStages - 1 ? 0 : stage + 1;
+    stages.filled[stage].wait(parity);
+    attention.add_tile(stages.tiles[stage], first_key, window, scale, [&] {
+      const int previous = stage == 0 ? kStages - 1 : stage - 1;
+      stages.drained[previous].wait(stage == 0 ? parity ^ 1 : parity);
+      fill(previous, first_key + (kStages - 1) * kTileKeys);
+    });
+    __syncwarp();
+    if (lane() == 0) stages.drained[stage].arrive();
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
   }
+  commit_copies();
+  wait_for_copies<0>();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = own_query + 8 * half;
@@ -253,10 +285,9 @@ void attend_windows(const Context& context, const StepView& step, const Attentio
   }
   const int most_queries = most_rows * (op.shape.heads / op.shape.kv_heads);
   const dim3 blocks(op.shape.kv_heads, ceil_div(most_queries, kBlockQueries), step.sequences);
-  with_head_dim(op.shape, [&](auto dim) {
-    constexpr int kDim = decltype(dim)::value;
-    static_assert(kStages * sizeof(Tile<kDim>) <= kPortableSharedBytes);
-    launch(context, window_kernel<kDim>, {blocks, dim3(kThreads), kStages * sizeof(Tile<kDim>)}, step, op,
+  with_cache_type(op, [&]<int kDim, CacheFormat kFormat>() {
+    static_assert(sizeof(Stages<kDim>) <= kPortableSharedBytes);
+    launch(context, window_kernel<kDim, kFormat>, {blocks, dim3(kThreads), sizeof(Stages<kDim>)}, step, op,
            far, score_scale(op.shape));
   });
 }

@@ -4,22 +4,21 @@
 
 #include <cmath>
 #include <numbers>
-#include <type_traits>
 
-#include "backend/cuda/attention/splits.h"
+#include "backend/cuda/attention/scratch.h"
 #include "backend/cuda/context.h"
 #include "backend/ops/attention.h"
 
 namespace bellows::cuda {
 
-inline constexpr int kMaxHeadsPerKeyHead = 48;
-inline constexpr int kMaxIndexDim = 256;
+/// Brings the selected blocks that are in host frames into the far cache, and says where each block is.
+void fetch_far_rows(const Context& context, const StepView& step, const AttentionOp& op,
+                    const std::byte** far_rows);
 
-/// Throws Error if the context has more blocks than one multiprocessor can choose among.
-size_t selection_scratch_bytes(const AttentionShape& shape, const StepLimits& limits);
-
+/// Without `far_rows` it reads the selected blocks in their pages. With them it also ends the far cache's
+/// step.
 void attend_reply(const Context& context, const StepView& step, const AttentionOp& op,
-                  const Partials& partials);
+                  const ReplyScratch& scratch);
 
 /// Attends to each prompt row's selected blocks, as one split.
 void attend_far_blocks(const Context& context, const StepView& step, const AttentionOp& op,
@@ -33,12 +32,19 @@ inline float score_scale(const AttentionShape& shape) {
   return std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(shape.head_dim));
 }
 
-/// Calls `action` with the head width as a compile-time constant.
+/// Calls action.operator()<head width, cache format>().
 template <typename Action>
-void with_head_dim(const AttentionShape& shape, const Action& action) {
-  if (shape.head_dim == 64) action(std::integral_constant<int, 64>{});
-  if (shape.head_dim == 128) action(std::integral_constant<int, 128>{});
-  if (shape.head_dim == 256) action(std::integral_constant<int, 256>{});
+void with_cache_type(const AttentionOp& op, const Action& action) {
+  const auto with_width = [&]<int kDim>() {
+    if (op.cache.format == CacheFormat::Int8) {
+      action.template operator()<kDim, CacheFormat::Int8>();
+    } else {
+      action.template operator()<kDim, CacheFormat::Native>();
+    }
+  };
+  if (op.shape.head_dim == 64) with_width.template operator()<64>();
+  if (op.shape.head_dim == 128) with_width.template operator()<128>();
+  if (op.shape.head_dim == 256) with_width.template operator()<256>();
 }
 
 }  // namespace bellows::cuda

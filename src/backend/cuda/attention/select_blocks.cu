@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <span>
-#include <utility>
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/attention/parts.h"
+#include "backend/cuda/attention/scratch.h"
 #include "backend/cuda/attention/top_k.cuh"
 #include "backend/cuda/launch.cuh"
 #include "base/error.h"
@@ -16,41 +16,11 @@ namespace bellows::cuda {
 namespace {
 
 constexpr int kScoreWarps = 4;
-constexpr int kScoreBlocksPerMultiprocessor = 4;
-constexpr int kTileBlocks = 32;  // scored by a warp at a time
-constexpr int kLaneBlocks = 4;   // of those, the neighbours whose scores a lane receives
+constexpr int kLaneBlocks = 4;  // of a tile, the neighbours whose scores a lane receives
 constexpr int kTileRows = 8;
 constexpr int kChunkDims = 32;
 constexpr int kRowsPerWarp = kMaxReplyRows;
-constexpr int kStrideQuantum = 4 * kTileBlocks;  // so that rows of groups are aligned to 16 bytes
-constexpr int kSliceScores = 1 << 24;
 static_assert(AttentionCache::kMinPageRows % kTileBlocks == 0);
-
-/// The ordered_bits of the scores of a slice of the step's rows. A block that is not open to a row scores 0.
-struct Scores {
-  uint32_t* blocks = nullptr;  // [rows, stride]
-  uint32_t* groups = nullptr;  // [rows, group_stride()]: the largest of each 2^group_shift
-  int stride = 0;
-  int group_shift = 2;
-  int first_row = 0;
-  int rows = 0;
-
-  [[nodiscard]] constexpr int group_size() const { return 1 << group_shift; }
-  [[nodiscard]] constexpr int group_stride() const { return stride >> group_shift; }
-
-  [[nodiscard]] constexpr uint32_t* blocks_of(int row) const {
-    return blocks + static_cast<ptrdiff_t>(row - first_row) * stride;
-  }
-  [[nodiscard]] constexpr uint32_t* groups_of(int row) const {
-    return groups + static_cast<ptrdiff_t>(row - first_row) * group_stride();
-  }
-
-  /// Shortens the rows to `far` blocks, and returns how many of them then fit in the same memory.
-  int narrow_to(int far) {
-    const int planned_stride = std::exchange(stride, round_up(far, kStrideQuantum));
-    return static_cast<int>(int64_t{rows} * planned_stride / stride);
-  }
-};
 
 /// A tile of index keys as tensor-core operands, straight from global memory. A dot product may take its
 /// terms in any order, so lane (g, t) holds dimensions 8t to 8t + 7 of each chunk, for blocks 4g to 4g + 3.
@@ -149,47 +119,47 @@ class KeyTile {
   int chunks_;
 };
 
-/// Deals the tiles of all sequences to the warps along x, and the slice's rows along y.
+/// The warp brings the tile that starts at `block` to L2.
+__device__ __forceinline__ void prefetch_tile(const StepView& step, const SequenceSpan& span,
+                                              const Stream& stream, int block) {
+  constexpr int kPrefetchBytes = 64;
+  const std::byte* tile = step.cache_row<std::byte>(span, stream, block);
+  for (int offset = static_cast<int>(threadIdx.x) % kWarp * kPrefetchBytes;
+       offset < kTileBlocks * stream.row_bytes; offset += kWarp * kPrefetchBytes) {
+    prefetch_to_l2(tile + offset);
+  }
+}
+
+/// The grid is (blocks that share the tiles, runs of the sequence's rows, sequences).
 template <int kChunks>
 __global__ void __launch_bounds__(kScoreWarps* kWarp)
     score_kernel(StepView step, AttentionOp op, Scores scores) {
   release_successor();
-  const int own_first_row = scores.first_row + static_cast<int>(blockIdx.y) * kRowsPerWarp;
-  const int own_end_row = min(own_first_row + kRowsPerWarp, scores.first_row + scores.rows);
-  int tile = static_cast<int>(blockIdx.x * kScoreWarps + threadIdx.x / kWarp);
-  for (int sequence = 0; sequence < step.sequences; ++sequence) {
-    const SequenceSpan span = step.spans[sequence];
-    const int first_row = max(span.first_row, own_first_row);
-    const int end_row = min(span.first_row + span.rows, own_end_row);
-    const int row_to_position = span.position - span.first_row;
-    const int far = op.shape.far_blocks(end_row - 1 + row_to_position);
-    if (first_row >= end_row || far <= op.shape.top_blocks) continue;
-    const int tiles = ceil_div(far, kTileBlocks);
-    for (; tile < tiles; tile += static_cast<int>(gridDim.x) * kScoreWarps) {
-      const KeyTile<kChunks> keys(step, span, op, tile * kTileBlocks, far);
+  const SequenceSpan span = step.spans[blockIdx.z];
+  const int first_row = max(span.first_row, scores.first_row) + static_cast<int>(blockIdx.y) * kRowsPerWarp;
+  const int end_row =
+      min(min(span.first_row + span.rows, scores.first_row + scores.rows), first_row + kRowsPerWarp);
+  const int row_to_position = span.position - span.first_row;
+  const int far = op.shape.far_blocks(end_row - 1 + row_to_position);
+  if (first_row < end_row && far > op.shape.top_blocks) {
+    const int first = static_cast<int>(blockIdx.x * kScoreWarps + threadIdx.x / kWarp) * kTileBlocks;
+    const int stride = static_cast<int>(gridDim.x) * kScoreWarps * kTileBlocks;
+    for (int block = first + stride; block < far; block += stride)
+      prefetch_tile(step, span, op.cache.index_blocks, block);
+    for (int block = first; block < far; block += stride) {
+      const KeyTile<kChunks> keys(step, span, op, block, far);
       wait_for_predecessor();
+#pragma unroll 1
       for (int row = first_row; row < end_row; row += kTileRows) {
         keys.score(op, scores, row, end_row, row + row_to_position);
       }
     }
-    tile -= tiles;
   }
-  if (blockIdx.x == 0) wait_for_predecessor();
+  // Other idle blocks make room at once.
+  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) wait_for_predecessor();
 }
 
-/// The shared memory of choose_kernel: a TopK, the chosen groups, and the values being selected among.
-struct ChoiceLayout {
-  int groups = 0;
-  int values = 0;
-
-  constexpr ChoiceLayout(const AttentionShape& shape, const Scores& scores) {
-    const int all_groups = scores.group_stride();
-    groups = all_groups < shape.top_blocks ? all_groups : round_up(shape.top_blocks, 4);
-    values = all_groups < groups * scores.group_size() ? groups * scores.group_size() : all_groups;
-  }
-
-  [[nodiscard]] size_t bytes() const { return sizeof(TopK) + sizeof(uint32_t) * (groups + values); }
-};
+static_assert(sizeof(TopK) == ChoiceLayout::kTopKBytes);
 static_assert(kPortableSharedBytes / sizeof(uint32_t) <= TopK::kMaxCount);
 
 /// The whole block copies values source(0) to source(count - 1), which are neighbours in fours.
@@ -233,24 +203,6 @@ __global__ void __launch_bounds__(TopK::kThreads)
   top.select(values, candidates, k, [&](int rank, int i) { selected[rank] = block_of(i); });
 }
 
-/// The scores of a slice that fits in scratch memory. It has no rows if none can have blocks to choose among.
-Scores plan_scores(ScratchLayout& scratch, const AttentionShape& shape, const StepLimits& limits) {
-  Scores scores;
-  const int far = shape.far_blocks(limits.context - 1);
-  if (far <= shape.top_blocks) return scores;
-  scores.stride = round_up(far, kStrideQuantum);
-  // Both selections are small when there are about as many groups as candidates.
-  while (scores.group_size() < kTileBlocks &&
-         scores.group_stride() > 2 * shape.top_blocks * scores.group_size()) {
-    ++scores.group_shift;
-  }
-  const int slice_rows = ceil_div(kSliceScores, scores.stride);
-  scores.rows = std::max(limits.reply_rows, std::min(limits.prompt_rows, slice_rows));
-  scores.blocks = scratch.take<uint32_t>(static_cast<size_t>(scores.rows) * scores.stride);
-  scores.groups = scratch.take<uint32_t>(static_cast<size_t>(scores.rows) * scores.group_stride());
-  return scores;
-}
-
 /// The most far blocks that a row of the step can have.
 int most_far_blocks(const Context& context, const StepView& step, const AttentionShape& shape) {
   if (step.row_class == RowClass::Reply) return shape.far_blocks(context.limits.context - 1);
@@ -263,9 +215,13 @@ int most_far_blocks(const Context& context, const StepView& step, const Attentio
 
 void launch_scoring(const Context& context, const StepView& step, const AttentionOp& op,
                     const Scores& scores) {
-  const int most_blocks = kScoreBlocksPerMultiprocessor * context.device.multiprocessors;
-  const int tiles = scores.stride / kTileBlocks * step.sequences;
-  const dim3 blocks(std::min(most_blocks, ceil_div(tiles, kScoreWarps)), ceil_div(scores.rows, kRowsPerWarp));
+  const int tiles = scores.stride / kTileBlocks;
+  // Reply rows get what fits beside the matrix product, so that the keys arrive while it runs.
+  const int most_blocks = step.row_class == RowClass::Prompt
+                              ? tiles
+                              : ceil_div(context.device.multiprocessors, std::min(step.sequences, 4));
+  const dim3 blocks(std::min(most_blocks, tiles / kScoreWarps), ceil_div(scores.rows, kRowsPerWarp),
+                    step.sequences);
   const auto kernel =
       op.shape.index_dim <= 128 ? score_kernel<128 / kChunkDims> : score_kernel<kMaxIndexDim / kChunkDims>;
   launch(context, kernel, {blocks, dim3(kScoreWarps * kWarp)}, step, op, scores);
@@ -273,22 +229,13 @@ void launch_scoring(const Context& context, const StepView& step, const Attentio
 
 }  // namespace
 
-size_t selection_scratch_bytes(const AttentionShape& shape, const StepLimits& limits) {
-  ScratchLayout scratch;
-  const Scores scores = plan_scores(scratch, shape, limits);
-  require(ChoiceLayout(shape, scores).bytes() <= kPortableSharedBytes,
-          "CUDA cannot choose {} far blocks in a context of {}; lower --ctx", shape.top_blocks,
-          limits.context);
-  return scratch.bytes();
-}
-
 void select_blocks(const Context& context, const StepView& step, const AttentionOp& op) {
   const int far = most_far_blocks(context, step, op.shape);
   if (far == 0) return;
   Scores scores;
   int slice_rows = step.rows;
   if (far > op.shape.top_blocks) {
-    ScratchLayout scratch(context.scratch);
+    Arena scratch(context.scratch);
     scores = plan_scores(scratch, op.shape, context.limits);
     slice_rows = scores.narrow_to(far);
   }

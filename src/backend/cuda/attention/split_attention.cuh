@@ -7,9 +7,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "backend/cuda/attention/cached_vectors.cuh"
 #include "backend/cuda/attention/splits.h"
-#include "backend/cuda/device_math.cuh"
-#include "backend/ops/attention.h"
 
 namespace bellows::cuda {
 
@@ -21,12 +20,12 @@ struct Split {
   int kv_head = 0;
   bool far = false;  // keys are entries of the row's selection, not positions
   int index = 0;     // among the far or the window splits of RowSplits
-  int origin = 0;    // where the first tile starts
   int begin = 0;     // keys [begin, end) are read, and at least one
   int end = 0;
+  const std::byte* const* far_rows = nullptr;  // if set, where the step's selected blocks are
 };
 
-template <int kDim, int kQueryTiles>
+template <int kDim, CacheFormat kFormat, int kQueryTiles>
 class SplitAttention {
  public:
   static constexpr int kWarps = 4;
@@ -38,6 +37,7 @@ class SplitAttention {
   struct alignas(16) Query {
     int begin;  // it sees keys [begin, end)
     int end;
+    int vector;   // its place among the step's queries
     int partial;  // where its result goes, or -1 if it sees none of the split
   };
 
@@ -51,70 +51,57 @@ class SplitAttention {
   };
   static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
-  /// Reads the page table and, if far, the selection.
   __device__ __forceinline__ SplitAttention(const StepView& step, const SequenceSpan& span,
-                                            const AttentionOp& op, const Split& split)
-      : step_(step),
-        span_(span),
-        op_(op),
-        split_(split),
-        group_(op.shape.heads / op.shape.kv_heads),
-        query_tiles_(kQueryTiles == 1 ? 1 : ceil_div(split.rows * group_, 8)),
-        first_(locate(split.origin)),
-        next_(locate(split.origin + kTileKeys)) {}
+                                            const AttentionOp& op, const Partials& partials)
+      : step_(step), span_(span), op_(op), partials_(partials), group_(op.shape.heads / op.shape.kv_heads) {}
 
-  /// Brings the first two tiles to L2.
+  /// Starts to fetch keys. It waits for the previous kernel only if it needs what this step writes.
+  __device__ __forceinline__ void start(const Split& split) {
+    split_ = split;
+    if (split.far) wait_for_predecessor();
+    const Rows first = locate(origin());
+    next_ = locate(origin() + kTileKeys);
+    __syncthreads();  // the block's last split is done with shared memory
+    describe_queries();
+    __syncthreads();
+    if (origin() + kTileKeys > span_.position) wait_for_predecessor();
+    copy_tile(first, origin(), kKeys);
+    copy_tile(first, origin(), kValues);
+  }
+
+  /// Brings a window's second tile to L2. Far blocks may be in host memory, which should be read only once.
   __device__ __forceinline__ void prefetch() const {
+    if (split_.far) return;
+    constexpr int kBytes = 2 * kDim * (kFormat == CacheFormat::Int8 ? 1 : 2);
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i) {
+    for (const std::byte* row : next_.at) {
 #pragma unroll
-      for (int column = 0; column < 2 * kDim; column += 8 * kPrefetchElements) {
-        const int offset = column + lane() % 8 * kPrefetchElements;
-        if (offset >= 2 * kDim) continue;
-        prefetch_to_l2(first_.at[i] + offset);
-        prefetch_to_l2(next_.at[i] + offset);
+      for (int part = 0; part < kBytes; part += kLanesPerVector * kPrefetchBytes) {
+        const int offset = part + lane() % kLanesPerVector * kPrefetchBytes;
+        if (offset < kBytes) prefetch_to_l2(row + (split_.kv_head * kBytes + offset));
       }
     }
   }
 
-  __device__ __forceinline__ void describe_queries(const Partials& partials) const {
-    __syncthreads();  // the block's last split is done with shared memory
-    const int query = static_cast<int>(threadIdx.x);
-    if (query >= kQueries) return;
-    const int row = query / group_;
-    Query about{.begin = split_.begin, .end = split_.end};
-    int slot = split_.index;
-    if (!split_.far) {
-      const int position = split_.position + row;
-      const RowSplits splits(op_.shape, position);
-      about = {.begin = max(split_.begin, op_.shape.window_start(position)),
-               .end = min(split_.end, position + 1)};
-      slot += splits.far_count - splits.window_first;
-    }
-    const bool sees_keys = row < split_.rows && about.begin < about.end;
-    about.partial = sees_keys ? partials.index(split_.first_row + row, head_of(query), slot) : -1;
-    shared().about[query] = about;
-  }
-
-  /// Follows describe_queries(). The next tile's keys, then its values, arrive while this one is in use.
-  __device__ __forceinline__ void run(const Partials& partials, float scale) {
+  /// The next tile's keys, then its values, arrive while this one is in use.
+  __device__ __forceinline__ void finish(float scale) {
     copy_queries();
-    copy_tile(first_, split_.origin, 0);
-    copy_tile(first_, split_.origin, kDim);
     Sums sums;
-    for (int start = split_.origin; start < split_.end; start += kTileKeys) {
+    for (int start = origin(); start < split_.end; start += kTileKeys) {
       float scores[kQueryTiles][4];
       score(scores, start);
       weigh(sums, scores, scale);
       add_values(sums, start);
       if (start + 2 * kTileKeys < split_.end) next_ = locate(start + 2 * kTileKeys);
     }
-    write(sums, partials);
+    write(sums);
   }
 
  private:
   static constexpr int kKeysPerThread = 4;
-  static constexpr int kPrefetchElements = 32;
+  static constexpr int kPrefetchBytes = 64;
+  static constexpr int kKeys = 0;
+  static constexpr int kValues = 1;
   static constexpr int kSteps = kDim / 16;
   static constexpr int kWarpDimTiles = kDim / 16 / kWarps;
   static constexpr int kKeySteps = kTileKeys / 16;
@@ -122,7 +109,7 @@ class SplitAttention {
   /// The cache rows of a tile that a thread helps to copy. Eight lanes share a row; a warp has its own 16
   /// keys.
   struct Rows {
-    const Bf16* at[kKeysPerThread];
+    const std::byte* at[kKeysPerThread];
   };
 
   /// For query tile n, lane (g, t) has queries 8n + 2t and 8n + 2t + 1.
@@ -140,64 +127,91 @@ class SplitAttention {
   static __device__ __forceinline__ Shared& shared() { return *dynamic_shared<Shared>(); }
   static __device__ int lane() { return static_cast<int>(threadIdx.x) % kWarp; }
   static __device__ int warp() { return static_cast<int>(threadIdx.x) / kWarp; }
-  static __device__ int copied_key(int i) { return 16 * warp() + 4 * i + lane() / 8; }
+  static __device__ int copied_key(int i) { return 16 * warp() + 4 * i + lane() / kLanesPerVector; }
   static __device__ int own_query(int tile, int column) { return 8 * tile + lane() % 4 * 2 + column; }
-  [[nodiscard]] __device__ int head_of(int query) const { return split_.kv_head * group_ + query % group_; }
+  [[nodiscard]] __device__ int origin() const { return split_.begin & -kTileKeys; }
+  [[nodiscard]] __device__ int query_tiles() const {
+    return kQueryTiles == 1 ? 1 : ceil_div(split_.rows * group_, 8);
+  }
 
   template <typename Action>
   __device__ __forceinline__ void for_query_tiles(const Action& action) const {
 #pragma unroll
     for (int tile = 0; tile < kQueryTiles; ++tile) {
-      if (tile < query_tiles_) action(tile);
+      if (tile < query_tiles()) action(tile);
     }
   }
 
   /// Keys outside the split get the address of one inside it.
   [[nodiscard]] __device__ __forceinline__ Rows locate(int start) const {
-    const Stream stream = split_.far ? op_.cache.blocks : op_.cache.tokens;
-    const int32_t* selected = op_.selected + static_cast<ptrdiff_t>(split_.first_row) * op_.shape.top_blocks;
     int keys[kKeysPerThread];
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i) {
+    for (int i = 0; i < kKeysPerThread; ++i)
       keys[i] = min(max(start + copied_key(i), split_.begin), split_.end - 1);
-      if (split_.far) keys[i] = selected[keys[i]];
-    }
     Rows rows;
+    const int selection = split_.first_row * op_.shape.top_blocks;
+    if (split_.far_rows != nullptr) {
 #pragma unroll
-    for (int i = 0; i < kKeysPerThread; ++i) {
-      rows.at[i] = step_.cache_row<Bf16>(span_, stream, keys[i]) + split_.kv_head * 2 * kDim;
+      for (int i = 0; i < kKeysPerThread; ++i) rows.at[i] = split_.far_rows[selection + keys[i]];
+      return rows;
     }
+    if (split_.far) {
+#pragma unroll
+      for (int& key : keys) key = op_.selected[selection + key];
+    }
+    const Stream stream = split_.far ? op_.cache.blocks : op_.cache.tokens;
+#pragma unroll
+    for (int i = 0; i < kKeysPerThread; ++i) rows.at[i] = step_.cache_row<std::byte>(span_, stream, keys[i]);
     return rows;
   }
 
-  /// Copies keys or values as one group. Rows outside the split become zeros: a weight of 0 would not hide
-  /// NaN.
-  __device__ __forceinline__ void copy_tile(const Rows& rows, int start, int first_column) const {
+  /// Copies kKeys or kValues as one group. Rows outside the split become zeros, and are not read.
+  __device__ __forceinline__ void copy_tile(const Rows& rows, int start, int part) const {
     if (start < split_.end) {
 #pragma unroll
       for (int i = 0; i < kKeysPerThread; ++i) {
         const int key = start + copied_key(i);
-#pragma unroll
-        for (int part = 0; part < kDim / 64; ++part) {
-          const int column = first_column + part * 64 + lane() % 8 * 8;
-          copy_async(&shared().tile[copied_key(i)][column], rows.at[i] + column,
-                     key >= split_.begin && key < split_.end);
-        }
+        copy_vector<kDim, kFormat>(&shared().tile[copied_key(i)][part * kDim], rows.at[i],
+                                   2 * split_.kv_head + part, 2 * op_.shape.kv_heads,
+                                   key >= split_.begin && key < split_.end);
       }
     }
     commit_copies();
   }
 
-  __device__ __forceinline__ void copy_queries() const {
-    for (int query = static_cast<int>(threadIdx.x) / 8; query < 8 * query_tiles_; query += kThreads / 8) {
-      const int row = split_.first_row + min(query / group_, split_.rows - 1);
-      const Bf16* source = op_.queries.row<Bf16>(row) + head_of(query) * kDim;
-#pragma unroll
-      for (int part = 0; part < kDim / 64; ++part) {
-        const int column = part * 64 + lane() % 8 * 8;
-        copy_async(&shared().queries[query][column], source + column);
-      }
+  /// Queries past the last row repeat it, and have no result.
+  __device__ __forceinline__ void describe_queries() const {
+    const int query = static_cast<int>(threadIdx.x);
+    if (query >= kQueries) return;
+    const int row = min(query / group_, split_.rows - 1);
+    const int head = split_.kv_head * group_ + query % group_;
+    Query about{.begin = split_.begin,
+                .end = split_.end,
+                .vector = (split_.first_row + row) * op_.shape.heads + head};
+    int slot = split_.index;
+    if (!split_.far) {
+      const int position = split_.position + row;
+      const RowSplits splits(op_.shape, position);
+      about.begin = max(about.begin, op_.shape.window_start(position));
+      about.end = min(about.end, position + 1);
+      slot += splits.far_count - splits.window_first;
     }
+    const bool sees_keys = query < split_.rows * group_ && about.begin < about.end;
+    about.partial = sees_keys ? partials_.index(split_.first_row + row, head, slot) : -1;
+    shared().about[query] = about;
+  }
+
+  __device__ __forceinline__ void copy_queries() const {
+    wait_for_predecessor();
+#pragma unroll
+    for (int first = 0; first < kQueries; first += kThreads / kLanesPerVector) {
+      const int query = first + static_cast<int>(threadIdx.x) / kLanesPerVector;
+      if (query >= 8 * query_tiles()) break;
+      copy_vector<kDim, CacheFormat::Native>(shared().queries[query], op_.queries.row<std::byte>(0),
+                                             shared().about[query].vector, 0);
+    }
+    commit_copies();
+    wait_for_copies<0>();
   }
 
   /// Scores the warp's 16 keys, and posts each query's best.
@@ -210,7 +224,7 @@ class SplitAttention {
       load_matrices(keys[step], &shared().tile[16 * warp() + lane() % 16][16 * step + lane() / 16 * 8]);
     }
     __syncwarp();
-    copy_tile(next_, start + kTileKeys, 0);
+    copy_tile(next_, start + kTileKeys, kKeys);
 
     const int key = start + 16 * warp() + lane() / 4;
     for_query_tiles([&](int tile) {
@@ -285,7 +299,7 @@ class SplitAttention {
       }
     }
     __syncthreads();
-    copy_tile(next_, start + kTileKeys, kDim);
+    copy_tile(next_, start + kTileKeys, kValues);
 
     constexpr uint32_t kOnes = 0x3f803f80;
     const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
@@ -306,21 +320,21 @@ class SplitAttention {
     });
   }
 
-  __device__ __forceinline__ void write(const Sums& sums, const Partials& partials) const {
+  __device__ __forceinline__ void write(const Sums& sums) const {
     for_query_tiles([&](int tile) {
 #pragma unroll
       for (int column = 0; column < 2; ++column) {
         const int partial = shared().about[own_query(tile, column)].partial;
         if (partial < 0) continue;
         float* out =
-            partials.values + static_cast<ptrdiff_t>(partial) * kDim + warp() * (kDim / kWarps) + lane() / 4;
+            partials_.values + static_cast<ptrdiff_t>(partial) * kDim + warp() * (kDim / kWarps) + lane() / 4;
 #pragma unroll
         for (int i = 0; i < kWarpDimTiles; ++i) {
           out[16 * i] = sums.values[tile][i][column];
           out[16 * i + 8] = sums.values[tile][i][2 + column];
         }
         if (threadIdx.x < 4) {
-          partials.weights[partial] = make_float2(sums.maxima[tile][column], sums.weights[tile][column]);
+          partials_.weights[partial] = make_float2(sums.maxima[tile][column], sums.weights[tile][column]);
         }
       }
     });
@@ -329,10 +343,9 @@ class SplitAttention {
   const StepView& step_;
   const SequenceSpan& span_;
   const AttentionOp& op_;
-  const Split& split_;
+  const Partials& partials_;
   int group_;  // query heads for each key head
-  int query_tiles_;
-  Rows first_;
+  Split split_;
   Rows next_;
 };
 

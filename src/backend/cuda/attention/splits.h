@@ -3,13 +3,13 @@
 // Attention in splits: parts of a row's keys are attended to apart, and the partial results merged. Where a
 // row's keys are cut depends on its position alone, so its bits do not depend on the rest of the step.
 
-#include <vector_types.h>
-
 #include <cstddef>
 
 #include "arch/shapes.h"
-#include "backend/cuda/context.h"
+#include "backend/arena.h"
 #include "base/numeric.h"
+
+struct float2;  // NOLINT(readability-identifier-naming): CUDA's, without its headers
 
 namespace bellows::cuda {
 
@@ -18,6 +18,8 @@ inline constexpr int kSplitQuantum = 128;
 /// With four key heads, one row then has a split for nearly every multiprocessor of a large card.
 inline constexpr int kWindowSplits = 32;
 inline constexpr int kFarSplits = 4;
+/// The length of a row's window splits can change only at multiples of this position.
+inline constexpr int kSplitEra = kWindowSplits * kSplitQuantum;
 /// A window that starts inside a split touches one more.
 inline constexpr int kMaxSplits = kFarSplits + kWindowSplits + 1;
 
@@ -63,10 +65,10 @@ struct Partials {
     return (row * heads + head) * slots + slot;
   }
 
-  static Partials take(ScratchLayout& scratch, const AttentionShape& shape, int rows, int slots) {
+  static Partials take(Arena& scratch, const AttentionShape& shape, int rows, int slots) {
     const size_t count = static_cast<size_t>(rows) * shape.heads * slots;
     return {.values = scratch.take<float>(count * shape.head_dim),
-            .weights = scratch.take<float2>(count),
+            .weights = reinterpret_cast<float2*>(scratch.take<float>(2 * count)),
             .heads = shape.heads,
             .slots = slots};
   }

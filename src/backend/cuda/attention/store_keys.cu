@@ -1,6 +1,7 @@
 // A warp norms and rotates one head of one row. A mean is formed by one block, whose warps each bring a term.
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/attention/cached_vectors.cuh"
 #include "backend/cuda/attention/parts.h"
 #include "backend/cuda/float4.cuh"
 #include "backend/cuda/launch.cuh"
@@ -30,7 +31,8 @@ struct Head {
 struct Destination {
   Stream tokens;
   Stream blocks;
-  int column = 0;
+  int vector = 0;
+  int vectors = 0;  // keys and values in a row; 0 for index keys, which are bf16 in every format
 };
 
 __device__ int lane_index() { return static_cast<int>(threadIdx.x) % kWarp; }
@@ -90,19 +92,92 @@ __device__ __forceinline__ LaneValues prepare(const AttentionOp& op, const Head&
   return values;
 }
 
-/// Calls write(element, mean) with the sum of the warps' `sums`, divided by `count`.
-template <typename Write>
-__device__ __forceinline__ void write_mean(const LaneValues& sums, int width, int count, const Write& write) {
+/// The sum of all warps' `sums`, divided by `count`.
+__device__ __forceinline__ LaneValues block_mean(const LaneValues& sums, int count) {
   auto* shared = dynamic_shared<float[kMaxWidth]>();
-  for_lane_parts(width, [&](int part, int element) { store(&shared[warp_index()][element], sums.at[part]); });
+  for_lane_parts(kMaxWidth,
+                 [&](int part, int element) { store(&shared[warp_index()][element], sums.at[part]); });
   __syncthreads();
-  const int element = 4 * static_cast<int>(threadIdx.x);
-  if (element >= width) return;
-  float4 sum = {};
+  LaneValues mean;
+  for_lane_parts(kMaxWidth, [&](int part, int element) {
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) sum = sum + load<float4>(&shared[warp][element]);
-  write(element, __fdividef(1, static_cast<float>(count)) * sum);
+    for (int warp = 0; warp < kWarps; ++warp)
+      mean.at[part] = mean.at[part] + load<float4>(&shared[warp][element]);
+    mean.at[part] = __fdividef(1, static_cast<float>(count)) * mean.at[part];
+  });
+  return mean;
 }
+
+/// A head as a cache holds it.
+template <CacheFormat kFormat>
+class Encoded {
+ public:
+  __device__ Encoded(const Destination& to, int width) : to_(to), width_(width) {}
+
+  __device__ __forceinline__ void encode(const LaneValues& values) {
+    if (int8()) {
+      float largest = 0;
+      for (const float4& part : values.at) {
+        largest =
+            fmaxf(largest, fmaxf(fmaxf(fabsf(part.x), fabsf(part.y)), fmaxf(fabsf(part.z), fabsf(part.w))));
+      }
+      scale_ = warp_max(largest) / kLargestCode;
+    }
+    for_lane_parts(width_, [&](int part, int) {
+      const float4 value = values.at[part];
+      bits_[part] =
+          int8() ? uint2{code(value.x) | code(value.y) << 8 | code(value.z) << 16 | code(value.w) << 24, 0}
+                 : uint2{pack_bf16(value.x, value.y), pack_bf16(value.z, value.w)};
+    });
+  }
+
+  __device__ __forceinline__ void add_to(LaneValues& sums) const {
+    for_lane_parts(width_, [&](int part, int) {
+      const auto decoded = [&](int i) {
+        return static_cast<float>(static_cast<int8_t>(bits_[part].x >> (8 * i))) * scale_;
+      };
+      sums.at[part] = sums.at[part] + (int8() ? make_float4(decoded(0), decoded(1), decoded(2), decoded(3))
+                                              : widen(bits_[part]));
+    });
+  }
+
+  __device__ __forceinline__ void read(const std::byte* row) {
+    if (int8()) scale_ = load<float>(row + scale_offset(to_.vectors, width_, to_.vector));
+    for_lane_parts(width_, [&](int part, int element) {
+      bits_[part] =
+          int8() ? uint2{load<uint32_t>(row + offset(element)), 0} : load<uint2>(row + offset(element));
+    });
+  }
+
+  __device__ __forceinline__ void write(std::byte* row) const {
+    if (int8() && lane_index() == 0) store(row + scale_offset(to_.vectors, width_, to_.vector), scale_);
+    for_lane_parts(width_, [&](int part, int element) {
+      if (int8()) {
+        store(row + offset(element), bits_[part].x);
+      } else {
+        store(row + offset(element), bits_[part]);
+      }
+    });
+  }
+
+ private:
+  static constexpr float kLargestCode = 127;
+
+  [[nodiscard]] __device__ bool int8() const { return kFormat == CacheFormat::Int8 && to_.vectors > 0; }
+  [[nodiscard]] __device__ int offset(int element) const {
+    return (to_.vector * width_ + element) * (int8() ? 1 : 2);
+  }
+
+  [[nodiscard]] __device__ uint32_t code(float value) const {
+    const float steps = scale_ > 0 ? fminf(fmaxf(value / scale_, -kLargestCode), kLargestCode) : 0;
+    return static_cast<uint8_t>(static_cast<int>(rintf(steps)));
+  }
+
+  const Destination& to_;
+  int width_;
+  uint2 bits_[kParts] = {};
+  float scale_ = 0;
+};
 
 __device__ __forceinline__ void store_query(const AttentionOp& op, int row, int head) {
   const AttentionShape& shape = op.shape;
@@ -122,36 +197,41 @@ __device__ __forceinline__ void store_index_query(const AttentionOp& op, int row
     const LaneValues values = prepare(op, {column, shape.index_dim, op.weights.index_norm}, row);
     for_lane_parts(shape.index_dim, [&](int part, int) { sums.at[part] = sums.at[part] + values.at[part]; });
   }
-  write_mean(sums, shape.index_dim, shape.index_heads,
-             [&](int element, float4 mean) { store(op.index_queries.row(row) + element, mean); });
+  const LaneValues mean = block_mean(sums, shape.index_heads);
+  if (warp_index() != 0) return;
+  for_lane_parts(shape.index_dim,
+                 [&](int part, int element) { store(op.index_queries.row(row) + element, mean.at[part]); });
 }
 
 /// Caches a row's head, and its block's mean if the row is the block's last. The block's other rows in this
 /// step are being cached elsewhere at this moment, so they are computed again.
+template <CacheFormat kFormat>
 __device__ __forceinline__ void store_cached(const StepView& step, const SequenceSpan& span,
                                              const AttentionOp& op, int row, const Head& head,
                                              const Destination& to) {
   const int position = span.position + row - span.first_row;
   const bool closes_block = op.shape.sparse() && (position + 1) % op.shape.block == 0;
   const int terms = closes_block ? op.shape.block : 1;
-  Bf16* means =
-      closes_block ? step.cache_row<Bf16>(span, to.blocks, position / op.shape.block) + to.column : nullptr;
+  std::byte* means =
+      closes_block ? step.cache_row<std::byte>(span, to.blocks, position / op.shape.block) : nullptr;
+  Encoded<kFormat> encoded(to, head.width);
   LaneValues sums;
 #pragma unroll 1
   for (int back = warp_index(); back < terms; back += kWarps) {
-    Bf16* cached = step.cache_row<Bf16>(span, to.tokens, position - back) + to.column;
-    const bool committed = position - back < span.position;
-    const LaneValues values = committed ? LaneValues{} : prepare(op, head, row - back);
-    for_lane_parts(head.width, [&](int part, int element) {
-      const float4 value = values.at[part];
-      const uint2 rounded = committed ? load<uint2>(cached + element)
-                                      : uint2{pack_bf16(value.x, value.y), pack_bf16(value.z, value.w)};
-      if (back == 0) store(cached + element, rounded);
-      sums.at[part] = sums.at[part] + widen(rounded);
-    });
+    auto* cached = step.cache_row<std::byte>(span, to.tokens, position - back);
+    if (position - back < span.position) {
+      encoded.read(cached);
+    } else {
+      encoded.encode(prepare(op, head, row - back));
+    }
+    if (back == 0) encoded.write(cached);
+    encoded.add_to(sums);
   }
   if (!closes_block) return;
-  write_mean(sums, head.width, terms, [&](int element, float4 mean) { store_bf16(means + element, mean); });
+  const LaneValues mean = block_mean(sums, terms);
+  if (warp_index() != 0) return;
+  encoded.encode(mean);
+  encoded.write(means);
 }
 
 /// A row's tasks, in order: each key head's key and value; if sparse, the index key and the index query; and
@@ -160,6 +240,7 @@ constexpr int tasks_before_queries(const AttentionShape& shape) {
   return 2 * shape.kv_heads + (shape.sparse() ? 2 : 0);
 }
 
+template <CacheFormat kFormat>
 __device__ __forceinline__ void store_task(const StepView& step, const SequenceSpan& span,
                                            const AttentionOp& op, int row, int task) {
   const AttentionShape& shape = op.shape;
@@ -173,22 +254,23 @@ __device__ __forceinline__ void store_task(const StepView& step, const SequenceS
   }
   const int column = task / 2 * shape.head_dim;
   Head head{shape.key_column() + column, shape.head_dim, op.weights.key_norm, shape.rotary_dim};
-  Destination to{op.cache.tokens, op.cache.blocks, task * shape.head_dim};
+  Destination to{op.cache.tokens, op.cache.blocks, task, 2 * shape.kv_heads};
   if (task % 2 == 1) head = {shape.value_column() + column, shape.head_dim};
   if (task == 2 * shape.kv_heads) {
     head = {shape.index_key_column(), shape.index_dim, op.weights.index_norm};
     to = {op.cache.index_tokens, op.cache.index_blocks};
   }
-  store_cached(step, span, op, row, head, to);
+  store_cached<kFormat>(step, span, op, row, head, to);
 }
 
+template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kWarps* kWarp) store_keys_kernel(StepView step, AttentionOp op) {
   release_successor();
   const int row = static_cast<int>(blockIdx.y);
   const int sequence = step.row_sequence[row];
   if (sequence >= 0) {
     const SequenceSpan span = step.spans[sequence];
-    store_task(step, span, op, row, static_cast<int>(blockIdx.x));
+    store_task<kFormat>(step, span, op, row, static_cast<int>(blockIdx.x));
   }
   wait_for_predecessor();
 }
@@ -197,8 +279,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) store_keys_kernel(StepView step
 
 void store_keys(const Context& context, const StepView& step, const AttentionOp& op) {
   const int tasks = tasks_before_queries(op.shape) + ceil_div(op.shape.heads, kWarps);
-  launch(context, store_keys_kernel,
-         {dim3(tasks, step.rows), dim3(kWarps * kWarp), sizeof(float) * kWarps * kMaxWidth}, step, op);
+  const auto kernel = op.cache.format == CacheFormat::Int8 ? store_keys_kernel<CacheFormat::Int8>
+                                                           : store_keys_kernel<CacheFormat::Native>;
+  launch(context, kernel, {dim3(tasks, step.rows), dim3(kWarps * kWarp), sizeof(float) * kWarps * kMaxWidth},
+         step, op);
 }
 
 }  // namespace bellows::cuda

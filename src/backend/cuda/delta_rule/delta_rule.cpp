@@ -3,27 +3,11 @@
 #include <algorithm>
 
 #include "backend/cuda/delta_rule/kernels.h"
+#include "backend/cuda/delta_rule/scratch.h"
 #include "base/error.h"
 
 namespace bellows::cuda {
 namespace {
-
-using delta::kChunk;
-
-/// Bounds the scratch memory: 2,048 rows and the ragged ends of a few spans. A larger step takes several
-/// slabs.
-constexpr int kMaxSlabChunks = 144;
-
-int slab_chunks(const StepLimits& limits) {
-  const int ragged_ends = limits.sequences * 2 * (kChunk - 1);
-  return std::min({(limits.prompt_rows + ragged_ends) / kChunk, limits.prompt_rows, kMaxSlabChunks});
-}
-
-std::byte* take_slab(ScratchLayout& layout, const DeltaShape& shape, const StepLimits& limits) {
-  const size_t chunk_bytes =
-      delta::with_head_dim(shape, [](auto dim) { return sizeof(delta::Chunk<dim()>); });
-  return layout.take<std::byte>(chunk_bytes * shape.value_heads * slab_chunks(limits));
-}
 
 void run_prompt(const Context& context, const StepView& step, const DeltaRuleOp& op) {
   int chunks = 0;
@@ -36,8 +20,8 @@ void run_prompt(const Context& context, const StepView& step, const DeltaRuleOp&
   require(step.rows <= context.limits.prompt_rows, "a step has {} prompt rows, but at most {} were planned",
           step.rows, context.limits.prompt_rows);
 
-  ScratchLayout layout(context.scratch);
-  std::byte* memory = take_slab(layout, op.shape, context.limits);
+  Arena arena(context.scratch);
+  std::byte* memory = take_slab(arena, op.shape, context.limits);
   const int capacity = slab_chunks(context.limits);
   for (int first = 0; first < chunks; first += capacity) {
     const delta::Slab slab{.memory = memory, .first = first, .count = std::min(capacity, chunks - first)};
@@ -47,17 +31,6 @@ void run_prompt(const Context& context, const StepView& step, const DeltaRuleOp&
 }
 
 }  // namespace
-
-size_t delta_rule_scratch_bytes(const DeltaShape& shape, const StepLimits& limits) {
-  require(shape.head_dim == 32 || shape.head_dim == 64 || shape.head_dim == 128,
-          "the GPU runs delta-rule heads of width 32, 64 or 128, not {}; use --device cpu", shape.head_dim);
-  require(shape.decay_rank % 16 == 0 && shape.decay_rank <= delta::kMaxDecayRank,
-          "the GPU runs decay ranks that are multiples of 16 up to {}, not {}; use --device cpu",
-          delta::kMaxDecayRank, shape.decay_rank);
-  ScratchLayout layout;
-  take_slab(layout, shape, limits);
-  return layout.bytes();
-}
 
 void delta_rule(const Context& context, const StepView& step, const DeltaRuleOp& op) {
   if (step.row_class == RowClass::Prompt) {

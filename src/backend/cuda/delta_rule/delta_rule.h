@@ -5,7 +5,6 @@
 
 namespace bellows::cuda {
 
-size_t delta_rule_scratch_bytes(const DeltaShape& shape, const StepLimits& limits);
 void delta_rule(const Context& context, const StepView& step, const DeltaRuleOp& op);
 
 }  // namespace bellows::cuda

@@ -2,6 +2,8 @@
 
 // The arithmetic around the recurrence, which prompt rows and reply rows have in common.
 
+#include <numbers>
+
 #include "backend/cuda/float4.cuh"
 
 namespace bellows::cuda::delta {
@@ -25,7 +27,7 @@ __device__ __forceinline__ float query_scale(float squares) {
 
 /// exp(rate softplus(input)), from 0 to 1.
 __device__ __forceinline__ float decay_factor(float input, float rate) {
-  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
   const float tail = exp2_fast(-fabsf(input) * kLog2E);
   // The fast logarithm has an absolute error, which would swamp the channels with the longest memory.
   const float series = tail * fmaf(tail, fmaf(tail, 1.0F / 3, -0.5F), 1.0F);

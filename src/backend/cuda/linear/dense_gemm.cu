@@ -18,10 +18,11 @@ struct GateEpilogue : Bf16Epilogue {
 
   using Bf16Epilogue::operator();
 
-  __device__ FragmentOutput operator()(FragmentAccumulator sums, const FragmentOutput& gates) const {
+  __device__ FragmentOutput operator()(const FragmentAccumulator& sums, const FragmentOutput& gates) const {
+    FragmentAccumulator gated;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= silu(static_cast<float>(gates[i]));
-    return (*this)(sums);
+    for (int i = 0; i < kCount; ++i) gated[i] = sums[i] * silu(static_cast<float>(gates[i]));
+    return (*this)(gated);
   }
 };
 

@@ -1,3 +1,4 @@
+#include "backend/arena.h"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/linear/dense_gemm.h"
 #include "backend/cuda/linear/products.h"
@@ -58,16 +59,10 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const Panel* panels, i
 
 }  // namespace
 
-size_t expanded_scratch_bytes(int output_width, int input_width) {
-  ScratchLayout layout;
-  layout.take<Bf16>(static_cast<size_t>(FloatRows::stride_for(output_width)) * input_width);
-  return layout.bytes();
-}
-
 void multiply_prompt_expanded(const Context& context, const DeviceLinear& linear, int rows, Operand input,
                               ProductOut out) {
   // Rows of weights past the last are arbitrary; their results land in the gap that ends each output row.
-  Bf16* weights = ScratchLayout(context.scratch).take<Bf16>(static_cast<size_t>(out.stride) * input.width);
+  Bf16* weights = Arena(context.scratch).take<Bf16>(static_cast<size_t>(out.stride) * input.width);
   const DenseProduct product{input.row<Bf16>(0), weights, rows, out.stride, input.width};
   const int passes = linear.gated ? 2 : 1;
   for (int pass = 0; pass < passes; ++pass) {

@@ -10,7 +10,6 @@
 #include <cudaTypedefs.h>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
-#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
@@ -19,6 +18,7 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/linear/products.h"
 #include "backend/cuda/linear/results.cuh"
+#include "backend/cuda/linear/ring.cuh"
 #include "backend/cuda/linear/tile_decoder.cuh"
 #include "base/error.h"
 
@@ -45,32 +45,6 @@ struct Arguments {
 constexpr int slab_bytes(int rows) { return rows * kSlabColumns * static_cast<int>(sizeof(Bf16)); }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-using CopyBarrier = cutlass::arch::ClusterTransactionBarrier;
-
-struct Barriers {
-  uint64_t filled[kMaxStages];
-  Barrier drained[kMaxStages];
-};
-
-/// One thread's place in the ring. A stage holds the input's slabs, then the record.
-struct Ring {
-  Barriers& barriers;
-  std::byte* start;
-  int stage_bytes;
-  int stages;
-  int stage = 0;
-  int parity = 0;
-
-  [[nodiscard]] __device__ std::byte* data() const { return start + stage * stage_bytes; }
-
-  __device__ void advance() {
-    if (++stage == stages) {
-      stage = 0;
-      parity ^= 1;
-    }
-  }
-};
 
 namespace gmma = cute::SM90::GMMA;
 
@@ -108,9 +82,9 @@ __device__ __forceinline__ void copy_panel(Ring& ring, const CUtensorMap& inputs
                                            int records, int first_row) {
   const int slabs = record_slabs(panel.bits);
   for (int record = 0; record < records; ++record) {
-    ring.barriers.drained[ring.stage].wait(ring.parity ^ 1);
-    uint64_t* signal = &ring.barriers.filled[ring.stage];
-    CopyBarrier::arrive_and_expect_tx(signal, slabs * slab_bytes(kRows) + panel.record_bytes());
+    ring.wait_for_room();
+    ring.filled().arrive_expecting(slabs * slab_bytes(kRows) + panel.record_bytes());
+    auto* signal = reinterpret_cast<uint64_t*>(&ring.filled());
     for (int slab = 0; slab < slabs; ++slab) {
       cute::SM90_TMA_LOAD_2D::copy(
           &inputs, signal, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
@@ -122,31 +96,42 @@ __device__ __forceinline__ void copy_panel(Ring& ring, const CUtensorMap& inputs
   }
 }
 
-/// While the tensor cores multiply one tile, the warp decodes the next. The formats share one loop, because
-/// ptxas keeps the operands of every copy of it in separate registers.
-template <int kRows>
+/// Where a warp's tiles and scales are in a stage, which holds the input's slabs and then the record.
+struct StripPlace {
+  int tiles;
+  int scales;
+  int scale_step;  // from the first slab's to the second's
+};
+
+template <int kBits>
+__device__ __forceinline__ void decode_scaled(const std::byte* stage, const StripPlace& place, int slab,
+                                              int tile, int lane, TileFragments& weights) {
+  decode_tile<kBits>(stage + place.tiles + (2 * slab + tile) * tile_bytes(kBits), lane, weights);
+  if constexpr (kBits <= 4)
+    scale_tile(weights, tile_scales(stage + place.scales + slab * place.scale_step, lane, tile));
+}
+
+/// While the tensor cores multiply one tile, the warp decodes the next. With kBits = 0 the format is looked
+/// up for each tile.
+template <int kRows, int kBits>
 __device__ __forceinline__ void multiply_panel(Ring& ring, const Panel& panel, int records, int strip,
                                                int lane, float (&sums)[2][kRows / 2]) {
-  const int slabs = record_slabs(panel.bits);
-  const int tiles = slabs * slab_bytes(kRows) + panel.tile_offset(strip, 0, 0);
-  const int scales = slabs * slab_bytes(kRows) + panel.scale_offset(strip, 0);
-  const int scale_step = panel.scale_offset(0, 1);
-  int finished_stage = -1;
+  const int bits = kBits != 0 ? kBits : panel.bits;
+  const int slabs = record_slabs(bits);
+  const StripPlace place{slabs * slab_bytes(kRows) + panel.tile_offset(strip, 0, 0),
+                         slabs * slab_bytes(kRows) + panel.scale_offset(strip, 0), panel.scale_offset(0, 1)};
+  Ring oldest = ring;  // the stage that the tensor cores may still be reading
   pin_sums<kRows>(sums);
 #pragma unroll 1
   for (int index = 0; index < records * slabs; ++index) {
     const int slab = index & (slabs - 1);
-    if (slab == 0) CopyBarrier::wait(&ring.barriers.filled[ring.stage], ring.parity);
+    if (slab == 0) ring.wait_for_data();
     const uint64_t inputs = describe_inputs(ring.data() + slab * slab_bytes(kRows));
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
       TileFragments weights;
-      with_bits(panel.bits, [&](auto bits) {
-        decode_tile<bits.value>(ring.data() + tiles + (2 * slab + tile) * tile_bytes(bits.value), lane,
-                                weights);
-        if constexpr (bits.value <= 4) {
-          scale_tile(weights, tile_scales(ring.data() + scales + slab * scale_step, lane, tile));
-        }
+      with_bits(bits, [&](auto known) {
+        decode_scaled<known.value>(ring.data(), place, slab, tile, lane, weights);
       });
 #pragma unroll
       for (int i = 0; i < kTilePairs; ++i) cute::warpgroup_fence_operand(weights[i / 4][i % 4]);
@@ -159,17 +144,14 @@ __device__ __forceinline__ void multiply_panel(Ring& ring, const Panel& panel, i
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (tile == 0 && finished_stage >= 0 && lane == 0) ring.barriers.drained[finished_stage].arrive();
+      if (tile == 0 && slab == 0 && index > 0 && lane == 0) oldest.drained().arrive();
     }
-    finished_stage = -1;
-    if (slab == slabs - 1) {
-      finished_stage = ring.stage;
-      ring.advance();
-    }
+    oldest = ring;
+    if (slab == slabs - 1) ring.advance();
   }
   cute::warpgroup_wait<0>();
   pin_sums<kRows>(sums);
-  if (lane == 0) ring.barriers.drained[finished_stage].arrive();
+  if (lane == 0) oldest.drained().arrive();
 }
 
 /// A gate's results wait in the output, as bf16, for the same lane to come back with their partners.
@@ -235,15 +217,10 @@ template <int kRows>
 __global__ void __launch_bounds__(kThreads, 1)
     fused_product_kernel(const __grid_constant__ CUtensorMap inputs, const Arguments args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  __shared__ Barriers barriers;
-  if (threadIdx.x < kMaxStages) {
-    CopyBarrier::init(&barriers.filled[threadIdx.x], 1);
-    barriers.drained[threadIdx.x].init(kPanelStrips);
-  }
-  __syncthreads();
-  wait_for_predecessor();
   std::byte* shared = dynamic_shared<std::byte>();
-  Ring ring{barriers, shared + (0U - shared_address(shared)) % kSwizzleBytes, args.stage_bytes, args.stages};
+  Ring ring(shared + (0U - shared_address(shared)) % kSwizzleBytes, args.stage_bytes, args.stages, 1,
+            kPanelStrips);
+  wait_for_predecessor();
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
   const int lane = static_cast<int>(threadIdx.x % kWarp);
 
@@ -260,7 +237,15 @@ __global__ void __launch_bounds__(kThreads, 1)
       float sums[2][kRows / 2] = {};
       // A warp without a strip must still take part in its warpgroup's instructions.
       const int strip = min(warp, panel.strips() - 1);
-      multiply_panel<kRows>(ring, panel, panel.record_count(args.input_width), strip, lane, sums);
+      const int records = panel.record_count(args.input_width);
+      // ptxas keeps the operands of each copy of the loop in registers of their own, which large tiles lack.
+      if constexpr (kRows <= 64) {
+        with_bits(panel.bits, [&](auto bits) {
+          multiply_panel<kRows, bits.value>(ring, panel, records, strip, lane, sums);
+        });
+      } else {
+        multiply_panel<kRows, 0>(ring, panel, records, strip, lane, sums);
+      }
       write_results<kRows>(args, panel, pass, warp * kStripRows + lane / 4 * 4, first_row + lane % 4 * 2,
                            sums);
     });
@@ -301,9 +286,10 @@ void multiply_prompt_fused(const Context& context, const DeviceLinear& linear, i
   const auto jobs = [&](const Tiling& tiling) {
     return static_cast<int>(linear.panels.size()) / passes * ceil_div(rows, tiling.rows);
   };
-  // Jobs run in waves. Decoding the weights makes each as slow as a few more rows would.
+  // Jobs run in waves. Decoding the weights bounds how fast a small one can be.
   const auto duration = [&](const Tiling& tiling) {
-    return ceil_div(jobs(tiling), context.device.multiprocessors) * (tiling.rows + 16);
+    return ceil_div(jobs(tiling), context.device.multiprocessors) *
+           std::max(tiling.rows + 16, tiling.rows / 2 + 64);
   };
   const std::array<Tiling, 4> tilings{{{32, fused_product_kernel<32>},
                                        {64, fused_product_kernel<64>},
@@ -313,7 +299,8 @@ void multiply_prompt_fused(const Context& context, const DeviceLinear& linear, i
 
   int stage_bytes = 0;
   for (const Panel& panel : linear.panels) {
-    const int bytes = record_slabs(panel.bits) * slab_bytes(tiling.rows) + panel.record_bytes();
+    const int bytes =
+        record_slabs(panel.bits) * slab_bytes(tiling.rows) + panel.record_bytes() + Ring::kBarrierBytes;
     stage_bytes = std::max(stage_bytes, round_up(bytes, kSwizzleBytes));
   }
   const Arguments args{

@@ -13,11 +13,10 @@ struct ProductOut {
   int stride = 0;  // in elements
 };
 
-size_t linear_bytes(const LinearSpec& spec);
-size_t linear_scratch_bytes(const Device& device, const LinearSpec& spec, const StepLimits& limits);
 std::unique_ptr<Linear> load_linear(const Device& device, const LinearSpec& spec,
                                     std::span<std::byte> memory);
-void project(const Context& context, const StepView& step, const Linear& linear, Operand input,
-             ProductOut out);
+/// `next` is the product that will follow, or null: a hint.
+void project(const Context& context, const StepView& step, const Linear& linear, const Linear* next,
+             Operand input, ProductOut out);
 
 }  // namespace bellows::cuda

@@ -14,27 +14,26 @@ struct DeviceLinear final : Linear {
   int output_width = 0;
   bool gated = false;
   std::vector<Panel> panels;  // if gated, each of the gate's is followed by its partner
-  int blocks = 0;
-  int piece_count = 0;
+  int blocks = 0;             // of its WorkPlan
+  int block_pieces = 0;
 
-  // In device memory.
+  // In device memory, which never changes.
+  std::span<const std::byte> memory;
   const Panel* device_panels = nullptr;
   const Piece* pieces = nullptr;
-  const int32_t* first_pieces = nullptr;
-  int32_t* arrivals = nullptr;  // [pieces, strips]: ended siblings, by first sibling; zero between products
+  std::vector<uint32_t> block_starts;  // where in `memory` each block's first record is, in units of 16 bytes
 };
 
-/// Reply rows, on every card: bound by reading the weights, which stay exact.
-size_t reply_scratch_bytes(size_t panels, int rows);
-void multiply_reply(const Context& context, const DeviceLinear& linear, int rows, Operand input,
-                    ProductOut out);
+/// Reply rows, on every card: bound by reading the weights, which stay exact. As it ends, it starts to fetch
+/// those of `next`, if that is not null.
+void multiply_reply(const Context& context, const DeviceLinear& linear, const DeviceLinear* next, int rows,
+                    Operand input, ProductOut out);
 
 /// Prompt rows on capability 9.0: weights are rounded to bf16 in registers, on their way to wgmma.
 void multiply_prompt_fused(const Context& context, const DeviceLinear& linear, int rows, Operand input,
                            ProductOut out);
 
 /// Prompt rows on other cards: weights are rounded to bf16 in scratch memory, for a CUTLASS product.
-size_t expanded_scratch_bytes(int output_width, int input_width);
 void multiply_prompt_expanded(const Context& context, const DeviceLinear& linear, int rows, Operand input,
                               ProductOut out);
 

@@ -13,13 +13,6 @@ __device__ __forceinline__ float4 lane_sums(const float* tile0, const float* til
   return {tile0[odd], tile0[2 + odd], tile1[odd], tile1[2 + odd]};
 }
 
-/// The value, hidden from the compiler. Otherwise it works out every result's address before the main loop,
-/// in the registers that the sums need.
-__device__ __forceinline__ int computed_here(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 /// What the sums have yet to be multiplied by.
 __device__ __forceinline__ float4 row_scales(const Panel& panel, int panel_row) {
   return panel.row_scales != nullptr ? load<float4>(panel.row_scales + panel_row) : float4{1, 1, 1, 1};

@@ -14,29 +14,37 @@ namespace bellows::cuda {
 /// A block's run of records within one panel.
 struct alignas(16) Piece {
   Panel panel;
-  int32_t first_record = 0;
-  int32_t records = 0;
+  int16_t first_record = 0;
+  int16_t records = 0;  // 0 in the pieces that pad a block's list
 
-  // A piece leaves its sums in the slot with its own index. The pieces from `first_sibling` on add up to one
-  // panel of the output, and whichever ends last adds them.
-  int32_t first_sibling = 0;
+  // Siblings add up to one panel of the output. Each leaves its sums in a slot, and theirs are consecutive.
+  int16_t slot = 0;
+  int16_t first_slot = 0;
   int16_t siblings = 0;
   int16_t gate_siblings = 0;  // if gated: how many of them, the first ones, belong to the gate
+
+  // Some of the siblings' blocks share the adding.
+  int16_t adders = 0;
+  int16_t adder = -1;  // this block's place among them, if it has one
 
   /// Whether it writes the output itself, having nothing to be added to.
   [[nodiscard]] constexpr bool direct() const { return siblings == 1 && panel.whole_vectors(); }
 };
 
 struct WorkPlan {
-  static constexpr int kMaxBlocks = 256;
+  static constexpr int kMaxBlocks = 192;
+  static constexpr int kMaxSlots = 512;
 
-  std::vector<Piece> pieces;
-  std::vector<int32_t> first_pieces;  // [blocks + 1]
-
-  static constexpr size_t max_pieces(size_t panels) { return panels + kMaxBlocks; }
+  int blocks = 0;
+  int block_pieces = 0;
+  int slots = 0;
+  std::vector<Piece> pieces;  // [blocks, block_pieces]
 };
 
-/// If `gated`, the panels alternate between the gate's and the matching one of the other matrix.
-WorkPlan plan_work(std::span<const Panel> panels, int input_width, bool gated, int multiprocessors);
+/// The panels are in order of their results. If two have the same results, the first is the second's gate.
+WorkPlan plan_work(std::span<const Panel> panels, int input_width, int multiprocessors);
+
+/// A bound on the size of WorkPlan::pieces, whatever the card.
+size_t max_pieces(std::span<const Panel> panels, int input_width);
 
 }  // namespace bellows::cuda

@@ -10,15 +10,14 @@
 #include "backend/cuda/float4.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/residual/hyper_connection.h"
+#include "backend/cuda/residual/scratch.h"
 
 namespace bellows::cuda {
 namespace {
 
 constexpr int kStreams = ResidualShape::kHyperStreams;
 constexpr int kCoefficients = ResidualShape::kHyperCoefficients;
-constexpr int kThreads = 128;
-constexpr int kSliceColumns = 4 * kThreads;
-constexpr int kSums = kCoefficients + kStreams * (kStreams + 1) / 2;  // the dot products, then G's lower half
+constexpr int kThreads = kSliceColumns / 4;
 constexpr int kMaxBlockRows = 16;
 
 struct Mix {
@@ -62,7 +61,7 @@ __device__ Mix make_mix(const float* coefficients, int sinkhorn_rounds) {
 
 /// Sums each of the first 32 values over the warp, halving the values that a lane holds at each exchange.
 /// Lane l returns the sum of value l.
-__device__ __forceinline__ float transposed_sum(float (&values)[kSums], int lane) {
+__device__ __forceinline__ float transposed_sum(float (&values)[kHyperSums], int lane) {
 #pragma unroll
   for (int half = kWarp / 2; half > 0; half /= 2) {
     const bool upper = (lane & half) != 0;
@@ -104,7 +103,7 @@ __device__ __forceinline__ RowInputs load_row(const BoundaryOp& op, int row, int
 __global__ void __launch_bounds__(kThreads, 3)
     write_streams_kernel(const BoundaryOp op, int rows, int block_rows, float* sums) {
   __shared__ Mix mixes[kMaxBlockRows];
-  __shared__ float warp_sums[kMaxBlockRows][kThreads / kWarp][kSums];
+  __shared__ float warp_sums[kMaxBlockRows][kThreads / kWarp][kHyperSums];
   release_successor();
   const int thread = threadIdx.x;
   const int lane = thread % kWarp;
@@ -145,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     if (!has_next) continue;
 
     const float4 mean = 0.25F * ((streams[0] + streams[1]) + (streams[2] + streams[3]));
-    float values[kSums];
+    float values[kHyperSums];
 #pragma unroll
     for (int i = 0; i < kCoefficients; ++i) values[i] = dot(weights[i], mean);
 #pragma unroll
@@ -156,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     float* mine = warp_sums[r][thread / kWarp];
     mine[lane] = transposed_sum(values, lane);
 #pragma unroll
-    for (int i = kWarp; i < kSums; ++i) {
+    for (int i = kWarp; i < kHyperSums; ++i) {
       const float sum = warp_sum(values[i]);
       if (lane == 0) mine[i] = sum;
     }
@@ -164,10 +163,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (!has_next) return;
 
   __syncthreads();
-  for (int i = thread; i < count * kSums; i += kThreads) {
-    const auto& parts = warp_sums[i / kSums];
-    const int k = i % kSums;
-    sums[((first_row + i / kSums) * gridDim.x + blockIdx.x) * kSums + k] =
+  for (int i = thread; i < count * kHyperSums; i += kThreads) {
+    const auto& parts = warp_sums[i / kHyperSums];
+    const int k = i % kHyperSums;
+    sums[((first_row + i / kHyperSums) * gridDim.x + blockIdx.x) * kHyperSums + k] =
         (parts[0][k] + parts[1][k]) + (parts[2][k] + parts[3][k]);
   }
 }
@@ -187,7 +186,7 @@ __device__ __forceinline__ float inverse_rms(const float (&weights)[kStreams], c
 
 // Grid: slices, rows.
 __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp op, const float* sums) {
-  __shared__ float totals[kSums];
+  __shared__ float totals[kHyperSums];
   release_successor();
   const int thread = threadIdx.x;
   const int row = blockIdx.y;
@@ -205,11 +204,11 @@ __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp
   for (int i = 0; i < kStreams; ++i) {
     streams[i] = inside ? load<float4>(op.streams.row(row) + i * op.shape.width + column) : float4{};
   }
-  if (thread < kSums) {
+  if (thread < kHyperSums) {
     float total = 0;
 #pragma unroll
     for (unsigned slice = 0; slice < kMaxWidth / kSliceColumns; ++slice) {
-      total += slice < gridDim.x ? sums[(row * gridDim.x + slice) * kSums + thread] : 0.0F;
+      total += slice < gridDim.x ? sums[(row * gridDim.x + slice) * kHyperSums + thread] : 0.0F;
     }
     totals[thread] = total;
   }
@@ -231,22 +230,19 @@ __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp
   store_bf16(op.out.row<Bf16>(row) + column, inverse_rms(read, gram, op.shape) * input * gain);
 }
 
-int slices(int width) { return ceil_div(width, kSliceColumns); }
-
 }  // namespace
-
-size_t hyper_scratch_floats(int width) { return static_cast<size_t>(slices(width)) * kSums; }
 
 void write_streams(const Context& context, int rows, const BoundaryOp& op, float* sums) {
   // A block reuses its weights over as many rows as still leaves work for every multiprocessor.
   const int block_rows =
-      std::clamp(rows * slices(op.shape.width) / context.device.multiprocessors, 1, kMaxBlockRows);
-  launch(context, write_streams_kernel, {dim3(slices(op.shape.width), ceil_div(rows, block_rows)), kThreads},
-         op, rows, block_rows, sums);
+      std::clamp(rows * hyper_slices(op.shape.width) / context.device.multiprocessors, 1, kMaxBlockRows);
+  launch(context, write_streams_kernel,
+         {dim3(hyper_slices(op.shape.width), ceil_div(rows, block_rows)), kThreads}, op, rows, block_rows,
+         sums);
 }
 
 void read_streams(const Context& context, int rows, const BoundaryOp& op, const float* sums) {
-  launch(context, read_streams_kernel, {dim3(slices(op.shape.width), rows), kThreads}, op, sums);
+  launch(context, read_streams_kernel, {dim3(hyper_slices(op.shape.width), rows), kThreads}, op, sums);
 }
 
 }  // namespace bellows::cuda

@@ -5,12 +5,6 @@
 
 namespace bellows::cuda {
 
-/// The widest row that the residual kernels hold in registers.
-inline constexpr int kMaxWidth = 8192;
-
-/// The floats of scratch memory that a row of this width needs.
-size_t hyper_scratch_floats(int width);
-
 /// Writes the layer's increment, mixer_out + feed_forward_out (which may be null), or else the embeddings,
 /// into the streams. If there is a next layer, also leaves in `sums` what read_streams needs.
 void write_streams(const Context& context, int rows, const BoundaryOp& op, float* sums);

@@ -4,6 +4,7 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/residual/hyper_connection.h"
 #include "backend/cuda/residual/residual.h"
+#include "backend/cuda/residual/scratch.h"
 #include "base/error.h"
 
 namespace bellows::cuda {
@@ -105,33 +106,15 @@ void launch_norm(const Context& context, int rows, const NormOp& op, FloatRows s
          second_addend, sum);
 }
 
-struct Scratch {
-  Scratch(ScratchLayout& layout, int width, size_t rows)
-      : increment{layout.take<float>(rows * FloatRows::stride_for(width)), width},
-        sums(layout.take<float>(rows * hyper_scratch_floats(width))) {}
-
-  FloatRows increment;
-  float* sums;
-};
-
 }  // namespace
-
-size_t residual_scratch_bytes(const ResidualShape& shape, const StepLimits& limits) {
-  require(shape.width <= kMaxWidth && shape.width % 8 == 0,
-          "the GPU needs a hidden size that is a multiple of 8 and at most {}, not {}: pass --device cpu",
-          kMaxWidth, shape.width);
-  ScratchLayout layout;
-  const Scratch scratch(layout, shape.width, std::max(limits.prompt_rows, limits.reply_rows));
-  return layout.bytes();
-}
 
 void norm(const Context& context, const StepView& step, const NormOp& op) {
   launch_norm(context, step.rows, op, {}, {});
 }
 
 void cross_boundary(const Context& context, const StepView& step, const BoundaryOp& op) {
-  ScratchLayout layout(context.scratch);
-  const Scratch scratch(layout, op.shape.width, step.rows);
+  Arena arena(context.scratch);
+  const ResidualScratch scratch(arena, op.shape.width, step.rows);
   BoundaryOp rest = op;
   if (op.engram.value.data != nullptr) {
     launch(context, engram_increment_kernel, {dim3(step.rows), kThreads}, op, scratch.increment);

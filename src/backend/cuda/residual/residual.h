@@ -5,7 +5,6 @@
 
 namespace bellows::cuda {
 
-size_t residual_scratch_bytes(const ResidualShape& shape, const StepLimits& limits);
 void norm(const Context& context, const StepView& step, const NormOp& op);
 void cross_boundary(const Context& context, const StepView& step, const BoundaryOp& op);
 

@@ -3,19 +3,9 @@
 #include <cmath>
 
 #include "backend/cuda/device_math.cuh"
+#include "backend/cuda/sampling/groups.h"
 
 namespace bellows::cuda::sampling {
-
-/// A token and its logit as one integer, which rises along the ranking.
-using Key = uint64_t;
-
-inline constexpr int kTokenBits = 19;
-inline constexpr Token kLastToken = (1 << kTokenBits) - 1;
-inline constexpr Key kNoKey = ~Key{0};
-
-/// Tokens go in groups, four to each lane of a warp. A group's leader is its least key.
-inline constexpr int kGroupTokens = 4 * kWarp;
-inline constexpr int kMaxGroups = (kLastToken + 1) / kGroupTokens;
 
 /// Makes a float's bits rise as its value falls. Its own inverse.
 __device__ __forceinline__ uint32_t reverse_order(uint32_t bits) {

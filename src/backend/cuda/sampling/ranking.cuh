@@ -6,6 +6,7 @@
 // matter.
 
 #include <cfloat>
+#include <numbers>
 
 #include "backend/cuda/sampling/rank_key.cuh"
 
@@ -311,7 +312,7 @@ class Ranking {
   Memory& memory_;
   const RowLogits row_;
   const float top_logit_;
-  const float exponent_scale_ = fminf(1.44269504F / row_.temperature, FLT_MAX);
+  const float exponent_scale_ = fminf(std::numbers::log2e_v<float> / row_.temperature, FLT_MAX);
   const int thread_ = static_cast<int>(threadIdx.x);
   Range whole_;
   Range head_;

@@ -4,7 +4,7 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/sampling/ranking.cuh"
 #include "backend/cuda/sampling/sampling.h"
-#include "base/error.h"
+#include "backend/cuda/sampling/scratch.h"
 
 namespace bellows::cuda {
 namespace sampling {
@@ -13,8 +13,6 @@ namespace {
 constexpr int kScanThreads = 256;
 constexpr int kScanLoads = 4;
 constexpr int kScanTokens = kScanThreads * kScanLoads * 4;  // for each block
-
-constexpr int group_count(int candidates) { return ceil_div(candidates, kGroupTokens); }
 
 __device__ void apply_edits(const SampleOp& op, int row, Token begin, Token end) {
   const RowSampling& settings = op.rows[row];
@@ -147,26 +145,13 @@ __global__ void __launch_bounds__(kRankingThreads, 2)
 
 static_assert(sizeof(DrawMemory) <= kPortableSharedBytes);
 
-Key* take_leaders(ScratchLayout& layout, int candidates, int rows) {
-  return layout.take<Key>(static_cast<size_t>(rows) * group_count(candidates));
-}
-
 }  // namespace
 }  // namespace sampling
 
-size_t sampling_scratch_bytes(int vocabulary, const StepLimits& limits) {
-  require(vocabulary <= sampling::kLastToken + 1,
-          "the GPU samples from at most {} tokens, not {}; use --device cpu", sampling::kLastToken + 1,
-          vocabulary);
-  ScratchLayout layout;
-  sampling::take_leaders(layout, vocabulary, limits.reply_rows);
-  return layout.bytes();
-}
-
 void sample(const Context& context, const StepView& step, const SampleOp& op) {
   using namespace sampling;
-  ScratchLayout layout(context.scratch);
-  Key* leaders = take_leaders(layout, op.candidates, step.rows);
+  Arena arena(context.scratch);
+  Key* leaders = take_leaders(arena, op.candidates, step.rows);
   launch(context, sample_scan_kernel,
          {dim3(ceil_div(op.candidates, kScanTokens), step.rows), dim3(kScanThreads)}, step, op, leaders);
   launch(context, sample_draw_kernel, {dim3(step.rows), dim3(kRankingThreads), sizeof(DrawMemory)}, step, op,

@@ -5,7 +5,6 @@
 
 namespace bellows::cuda {
 
-size_t sampling_scratch_bytes(int vocabulary, const StepLimits& limits);
 void sample(const Context& context, const StepView& step, const SampleOp& op);
 
 }  // namespace bellows::cuda

@@ -1,0 +1,117 @@
+#pragma once
+
+// How the pieces of a product for reply rows become its output.
+//
+// Siblings meet in slots whose words have all bits set while they are empty. No sum has those bits, because
+// arithmetic makes only one NaN. So the data is its own signal: a writer just stores, and an adder reads
+// until all is there and then empties the slots again. Fences and counters would cost two more trips to the
+// L2 cache.
+
+#include "backend/cuda/linear/results.cuh"
+#include "backend/cuda/linear/work_plan.h"
+
+namespace bellows::cuda {
+
+inline constexpr int kGroupRows = 8;  // input rows in one mma
+
+struct ReplyOut {
+  ProductOut out;
+  float* slots;  // [slot, row, kPanelRows]
+  int rows;
+
+  [[nodiscard]] __device__ float* slot(int index, int row, int panel_row) const {
+    return slots + (index * rows + row) * kPanelRows + panel_row;
+  }
+};
+
+/// Writes a lane's sums, which are for 2 kTiles rows of the panel from `panel_row` on.
+template <int kGroups, int kTiles>
+__device__ __forceinline__ void write_piece(const ReplyOut& to, const Piece& piece, int panel_row, int lane,
+                                            const float (&sums)[kGroups][kTiles][4]) {
+  const int vector_row = panel_row / 4 * 4;
+  if (vector_row >= piece.panel.rows) return;
+  const int first_row = computed_here(lane % 4 * 2);
+  float* out = piece.direct() ? result_address<float>(to.out, piece.panel, panel_row, first_row)
+                              : to.slot(piece.slot, first_row, panel_row);
+  const int stride = piece.direct() ? to.out.stride : kPanelRows;
+  const float4 scales = row_scales(piece.panel, vector_row);
+#pragma unroll
+  for (int i = 0; i < 2 * kGroups; ++i) {
+    const int row = i / 2 * kGroupRows + i % 2;
+    const float4 values = scales * lane_sums(sums[i / 2][0], sums[i / 2][kTiles - 1], i % 2);
+    if (first_row + row >= to.rows) continue;
+    if constexpr (kTiles == 2) {
+      __stcg(reinterpret_cast<float4*>(out + row * stride), values);
+    } else {
+      __stcg(reinterpret_cast<float2*>(out + row * stride),
+             panel_row == vector_row ? float2{values.x, values.y} : float2{values.z, values.w});
+    }
+  }
+}
+
+/// Waits for the vectors at address(i), for each i that is present(i), and empties their places. Others are
+/// zero.
+template <int kCount, typename Present, typename Address>
+__device__ __forceinline__ void take_sums(float4 (&sums)[kCount], Present present, Address address) {
+  constexpr uint32_t kEmpty = 0xffffffffU;
+  uint4 words[kCount];
+  for (uint32_t largest = kEmpty; largest == kEmpty;) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) words[i] = present(i) ? load_fresh(address(i)) : uint4{};
+    largest = 0;
+    for (const uint4 word : words) largest = max(max(largest, max(word.x, word.y)), max(word.z, word.w));
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (present(i)) store(address(i), uint4{kEmpty, kEmpty, kEmpty, kEmpty});
+    sums[i] = {__uint_as_float(words[i].x), __uint_as_float(words[i].y), __uint_as_float(words[i].z),
+               __uint_as_float(words[i].w)};
+  }
+}
+
+/// Adds up this block's share of the rows of a piece's siblings, in their order. A warp takes half a panel of
+/// kRows rows at a time, and loads kBatch siblings of each at once.
+template <int kRows, int kBatch>
+__device__ __forceinline__ void add_siblings(const ReplyOut& to, const Piece& piece, int warp, int warps,
+                                             int lane) {
+  const int panel_row = warp % 2 * (kPanelRows / 2) + 4 * lane;
+  if (panel_row >= piece.panel.rows) return;
+  const int row_step = warps / 2 * piece.adders;
+  for (int first_row = warp / 2 * piece.adders + piece.adder; first_row < to.rows;
+       first_row += kRows * row_step) {
+    float4 gates[kRows] = {};
+    float4 totals[kRows] = {};
+    for (int first = 0; first < piece.siblings; first += kBatch) {
+      float* slots = to.slot(piece.first_slot + first, first_row, panel_row);
+      float4 sums[kRows * kBatch];
+      take_sums(
+          sums,
+          [&](int i) {
+            return first + i % kBatch < piece.siblings && first_row + i / kBatch * row_step < to.rows;
+          },
+          [&](int i) { return slots + (i % kBatch * to.rows + i / kBatch * row_step) * kPanelRows; });
+#pragma unroll
+      for (int i = 0; i < kRows * kBatch; ++i) {
+        float4& total = totals[i / kBatch];
+        if (first + i % kBatch == piece.gate_siblings) {
+          gates[i / kBatch] = total;
+          total = {};
+        }
+        total = total + sums[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = first_row + i * row_step;
+      if (row >= to.rows) break;
+      if (piece.gate_siblings == 0) {
+        write_floats(result_address<float>(to.out, piece.panel, panel_row, row), piece.panel, panel_row,
+                     totals[i]);
+      } else {
+        store_bf16(result_address<Bf16>(to.out, piece.panel, panel_row, row), silu(gates[i]) * totals[i]);
+      }
+    }
+  }
+}
+
+}  // namespace bellows::cuda

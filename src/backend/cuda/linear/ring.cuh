@@ -1,0 +1,158 @@
+#pragma once
+
+// A ring of stages in shared memory, which some warps fill while others drain it.
+
+#include "backend/cuda/device_math.cuh"
+
+namespace bellows::cuda {
+
+/// A barrier whose waiters need not arrive. A phase ends with the last expected arrival.
+class Barrier {
+ public:
+  /// A block-wide barrier must come between this and any use.
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  /// Arrives once this thread's earlier copy_async calls have finished.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  /// From capability 9.0: arrives, and keeps the phase open until bulk copies have brought this many bytes.
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Whether the phase with this parity has ended. On a new barrier, parity 1 has.
+  __device__ __forceinline__ bool ended(int parity) {
+    uint32_t result;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(result)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return result != 0;
+  }
+
+  __device__ __forceinline__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
+#else
+    while (!ended(parity)) __nanosleep(20);
+#endif
+  }
+
+ private:
+  uint64_t state_;
+};
+
+/// One thread's place in the ring. Each stage ends with its two barriers.
+class Ring {
+ public:
+  static constexpr int kBarrierBytes = 2 * sizeof(Barrier);
+
+  /// Every thread of the block makes one, which synchronises them.
+  __device__ __forceinline__ Ring(std::byte* start, int stage_bytes, int stages, int fillers, int drainers)
+      : stage_bytes_(stage_bytes),
+        first_(computed_here(static_cast<int>(shared_address(start)))),
+        last_(first_ + (stages - 1) * stage_bytes),
+        stage_(first_ + static_cast<int>(threadIdx.x) * stage_bytes) {
+    if (stage_ <= last_) {
+      filled().init(fillers);
+      drained().init(drainers);
+    }
+    stage_ = first_;
+    __syncthreads();
+  }
+
+  [[nodiscard]] __device__ std::byte* data() const {
+    return static_cast<std::byte*>(__cvta_shared_to_generic(stage_));
+  }
+  [[nodiscard]] __device__ Barrier& filled() const { return barriers()[0]; }
+  [[nodiscard]] __device__ Barrier& drained() const { return barriers()[1]; }
+
+  __device__ void wait_for_room() const { drained().wait(parity_ ^ 1); }
+  __device__ void wait_for_data() const { filled().wait(parity_); }
+  [[nodiscard]] __device__ bool has_data() const { return filled().ended(parity_); }
+
+  __device__ void advance() {
+    const bool wrap = stage_ == last_;
+    stage_ = wrap ? first_ : stage_ + stage_bytes_;
+    parity_ ^= wrap ? 1 : 0;
+  }
+
+ private:
+  [[nodiscard]] __device__ Barrier* barriers() const {
+    return reinterpret_cast<Barrier*>(data() + stage_bytes_ - kBarrierBytes);
+  }
+
+  int stage_bytes_;
+  int first_;  // addresses in shared memory
+  int last_;
+  int stage_;
+  int parity_ = 0;
+};
+
+/// How many arrivals stream_in makes.
+#if __CUDA_ARCH__ == 900
+inline constexpr int kStreamArrivals = 1;
+#else
+inline constexpr int kStreamArrivals = kWarp;
+#endif
+
+/// A whole warp calls this to copy data that is read once, in multiples of 16 bytes.
+__device__ __forceinline__ void stream_in(void* shared, const std::byte* global, int bytes, Barrier& filled,
+                                          int lane) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#if __CUDA_ARCH__ == 900
+  if (lane != 0) return;
+  filled.arrive_expecting(bytes);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&filled)), "l"(policy)
+      : "memory");
+#else
+  for (int offset = lane * 16; offset < bytes; offset += kWarp * 16) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + offset),
+        "l"(global + offset), "l"(policy)
+        : "memory");
+  }
+  filled.arrive_after_copies();
+#endif
+}
+
+/// The same, but only as far as the L2 cache.
+__device__ __forceinline__ void stream_to_l2(const std::byte* global, int bytes, int lane) {
+#if __CUDA_ARCH__ == 900
+  if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#else
+  for (int offset = lane * 128; offset < bytes; offset += kWarp * 128) prefetch_to_l2(global + offset);
+#endif
+}
+
+/// copy_async as one predicated instruction, where the compiler would branch.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* shared, const void* global, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(present ? 16 : 0), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+}  // namespace bellows::cuda

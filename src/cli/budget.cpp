@@ -1,0 +1,139 @@
+#include "cli/budget.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "backend/cpu/host_memory.h"
+#include "backend/cuda/cuda_backend.h"
+#include "base/log.h"
+#include "base/units.h"
+
+namespace bellows {
+namespace {
+
+constexpr int kGpuPromptRows = 2048;
+constexpr int kLeastGpuPromptRows = 512;
+constexpr int kCpuPromptRows = 256;  // longer chunks are no faster there, and delay cancellation
+constexpr int kDefaultMaxBatch = 4;
+constexpr int kLeastSavedPoints = 2;  // before a reply and after it
+
+// On an H100, an empty context takes 527 MiB, and kernels, recordings and the allocation's rounding about 100
+// more.
+constexpr size_t kContextBytes = 544 * kMiB;
+constexpr size_t kDriverBytes = kContextBytes + 192 * kMiB;
+constexpr size_t kDesktopBytes = 512 * kMiB;
+
+constexpr size_t kDefaultHostBytes = 7424 * kMiB;  // a little under 8 GB
+// What the process takes on the host whatever the plan.
+constexpr size_t kProgramBytes = 64 * kMiB;
+constexpr size_t kTokenizerBytesPerToken = 512;
+constexpr size_t kGpuProgramBytes = 768 * kMiB;  // the driver, and what loading a full-size model leaves
+
+size_t from_gibibytes(double gibibytes) { return static_cast<size_t>(gibibytes * kGiB); }
+
+Profile profile_of(const EngineFlags& flags) {
+  const auto* found = std::ranges::find(kProfiles, flags.profile, &Profile::name);
+  return found != kProfiles.end() ? *found : Profile{.max_batch = kDefaultMaxBatch};
+}
+
+/// What this process's driver context took, as far as can be told.
+size_t context_bytes(DeviceMemory at_start) {
+  return std::min(kContextBytes, at_start.total - at_start.free);
+}
+
+size_t choose_host_bytes(const EngineFlags& flags, const std::optional<Machine>& machine) {
+  const size_t asked = flags.host_gib ? from_gibibytes(*flags.host_gib) : kDefaultHostBytes;
+  if (!machine) return asked;
+  const size_t free = machine->free_ram;
+  if (!flags.host_gib) {
+    // Mapped files need room too, and on the CPU so does the model.
+    return std::min(asked, chosen_device(flags) == DeviceKind::Cpu ? free / 4 : free / 4 * 3);
+  }
+  if (asked > free) log_warning("--host-gib is lowered to the {} of RAM that is free", format_bytes(free));
+  return std::min(asked, free);
+}
+
+/// Someone who names a context gets it if at all possible. Otherwise other programs keep some room.
+Budget fit_machine(const EngineFlags& flags, size_t available) {
+  if (flags.context > 0) return {.device_bytes = available, .origin = "all that is free"};
+  const bool gpu = chosen_device(flags) == DeviceKind::Cuda;
+  const size_t kept = gpu ? std::min(available, kDesktopBytes) : available / 4;
+  return {.device_bytes = available - kept,
+          .origin = fmt::format("what is free, less {} for {}", format_bytes(kept),
+                                gpu ? "a desktop" : "the host's part and other programs")};
+}
+
+Budget choose_device_budget(const EngineFlags& flags, const std::optional<Machine>& machine) {
+  const std::optional<size_t> asked = asked_budget(flags);
+  Budget as_asked{.device_bytes = asked.value_or(0),
+                  .origin = flags.budget_gib > 0 ? "--budget-gib" : "--profile " + flags.profile};
+  if (!machine) return as_asked;
+
+  const bool gpu = chosen_device(flags) == DeviceKind::Cuda;
+  const size_t available = machine->device.free + (gpu ? context_bytes(machine->device) : 0);
+  if (asked && *asked <= available) return as_asked;
+  Budget fitted = fit_machine(flags, available);
+  if (asked) {
+    log_warning("{} asks for {} and only {} is free, so the budget is lowered to {}", as_asked.origin,
+                format_bytes(*asked), format_bytes(available), format_bytes(fitted.device_bytes));
+  }
+  return fitted;
+}
+
+}  // namespace
+
+DeviceKind chosen_device(const EngineFlags& flags) {
+  require(flags.precision == Precision::Fast || flags.device != DeviceKind::Cuda,
+          "--precision exact runs only on the CPU: leave out --device cuda");
+  if (flags.device) return *flags.device;
+  return flags.precision == Precision::Fast && cuda_device_present() ? DeviceKind::Cuda : DeviceKind::Cpu;
+}
+
+PlanOptions plan_options(const EngineFlags& flags) {
+  const bool gpu = chosen_device(flags) == DeviceKind::Cuda;
+  const HeadFormat default_head = flags.precision == Precision::Exact ? HeadFormat::Stored : HeadFormat::Int8;
+  PlanOptions options{.context = flags.context,
+                      .sequences = flags.max_batch > 0 ? flags.max_batch : profile_of(flags).max_batch,
+                      .prompt_rows = flags.prefill_chunk,
+                      .head = flags.head.value_or(default_head),
+                      .cache = flags.cache,
+                      .far_cache_slots = flags.far_cache_slots,
+                      // The CPU's device and host are one memory, unless a budget pretends otherwise.
+                      .stream_weights = gpu || asked_budget(flags).has_value(),
+                      .saved_points = flags.reuse ? kLeastSavedPoints : 0};
+  if (flags.prefill_chunk == 0) {
+    options.prompt_rows = gpu ? kGpuPromptRows : kCpuPromptRows;
+    options.least_prompt_rows = gpu ? kLeastGpuPromptRows : kPromptAlignment;
+  }
+  return options;
+}
+
+std::optional<size_t> asked_budget(const EngineFlags& flags) {
+  const double gibibytes = flags.budget_gib > 0 ? flags.budget_gib : profile_of(flags).budget_gib;
+  return gibibytes > 0 ? std::optional(from_gibibytes(gibibytes)) : std::nullopt;
+}
+
+Machine Machine::around(const Backend& backend) { return {backend.memory(), cpu::host_memory().free}; }
+
+Budget choose_budget(const EngineFlags& flags, const std::optional<Machine>& machine) {
+  Budget budget = choose_device_budget(flags, machine);
+  budget.host_bytes = choose_host_bytes(flags, machine);
+  return budget;
+}
+
+MemoryPlan plan_within(const Budget& budget, const EngineFlags& flags, PlanOptions options,
+                       const Model& model, const Footprint& footprint) {
+  const bool gpu = chosen_device(flags) == DeviceKind::Cuda;
+  options.host_limit = budget.host_bytes;
+  options.process_bytes =
+      kProgramBytes + kTokenizerBytesPerToken * model.vocabulary + (gpu ? kGpuProgramBytes : 0);
+  options.driver_bytes = gpu ? kDriverBytes : 0;
+  return plan_memory(model, options, footprint, budget.device_bytes);
+}
+
+size_t held_gpu_bytes(DeviceMemory at_start, DeviceMemory now) {
+  return context_bytes(at_start) + at_start.free - std::min(at_start.free, now.free);
+}
+
+}  // namespace bellows

@@ -1,0 +1,77 @@
+#include "cli/plan.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "arch/read_model.h"
+#include "backend/cuda/cuda_backend.h"
+#include "base/json.h"
+#include "cli/model_source.h"
+#include "cli/plan_report.h"
+#include "cli/progress_bar.h"
+
+namespace bellows {
+namespace {
+
+constexpr std::string_view kAssumedProfile = "16gb";
+
+/// Null if the plan is for a card that is not here: there is none, or it is smaller than the budget.
+std::unique_ptr<Backend> open_backend(const EngineFlags& flags, WorkerPool& workers) {
+  if (chosen_device(flags) == DeviceKind::Cpu) return make_cpu_backend(flags.precision, workers);
+  if (!cuda_device_present()) return nullptr;
+  std::unique_ptr<Backend> backend = make_cuda_backend(flags.gpu);
+  if (asked_budget(flags).value_or(0) > backend->memory().total) return nullptr;
+  return backend;
+}
+
+void print_json(const MemoryPlan& plan, const Budget& budget, const PlanReport& report,
+                const std::string& device) {
+  Json parts = Json::object();
+  for (const PlanReport::Part& part : report.parts) {
+    parts[std::string(part.key)] = {{"gpu_bytes", part.device_bytes}, {"host_bytes", part.host_bytes}};
+  }
+  const Json object{{"device", device},
+                    {"context", plan.limits().context},
+                    {"gpu_bytes", plan.budgeted_bytes()},
+                    {"host_bytes", plan.host_bytes()},
+                    {"budget_bytes", budget.device_bytes},
+                    {"host_limit_bytes", budget.host_bytes},
+                    {"max_batch", plan.limits().sequences},
+                    {"prefill_chunk", plan.limits().prompt_rows},
+                    {"tiered", plan.tiered},
+                    {"far_cache_slots", plan.far_cache_slots},
+                    {"streamed_layers", plan.streaming.layers.size()},
+                    {"lossy", report.lossy},
+                    {"parts", parts}};
+  fmt::println("{}", object.dump());
+}
+
+}  // namespace
+
+int run_plan(const PlanCommandOptions& options) {
+  EngineFlags flags = options.engine;
+  if (!flags.device && flags.precision == Precision::Fast) flags.device = DeviceKind::Cuda;
+  const Model model = read_model(peek_checkpoint(flags.model, make_progress_bar()));
+
+  WorkerPool workers(flags.threads);
+  const std::unique_ptr<Backend> backend = open_backend(flags, workers);
+  if (!backend && !asked_budget(flags)) flags.profile = kAssumedProfile;
+  const Budget budget =
+      choose_budget(flags, backend ? std::optional(Machine::around(*backend)) : std::nullopt);
+  const std::unique_ptr<Footprint> any_gpu = make_cuda_footprint();
+  const MemoryPlan plan =
+      plan_within(budget, flags, plan_options(flags), model, backend ? *backend : *any_gpu);
+
+  const std::string device = backend ? backend->name() : "a GPU that this machine does not have";
+  const PlanReport report(plan, budget, chosen_device(flags));
+  if (options.json) {
+    print_json(plan, budget, report, device);
+  } else {
+    fmt::println("{} on {}", model.family, device);
+    for (const std::string& line : report.lines) fmt::println("{}", line);
+    if (!report.warning.empty()) fmt::println("{}", report.warning);
+  }
+  return 0;
+}
+
+}  // namespace bellows

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/budget.h"
+
+namespace bellows {
+
+/// A plan in the terms that a user sees.
+struct PlanReport {
+  struct Part {
+    std::string_view key;  // in JSON
+    std::string_view name;
+    size_t device_bytes = 0;
+    size_t host_bytes = 0;  // at the most
+  };
+
+  PlanReport(const MemoryPlan& plan, const Budget& budget, DeviceKind device);
+
+  std::vector<Part> parts;              // which add up to the plan's totals
+  std::vector<std::string_view> lossy;  // what changes the model's results
+  std::vector<std::string> lines;       // all of it as a table, with notes
+  std::string warning;                  // empty unless the plan is slow
+};
+
+}  // namespace bellows

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "arch/model.h"
+#include "engine/disk/digest.h"
+
+namespace bellows::disk {
+
+/// Tells models apart by what decides their caches: every shape and small parameter, and each matrix's format
+/// and two of its rows. The head is left out, since no cache depends on it.
+///
+/// Saved files carry it, so what it gives for a model that loads today must never change. A part that a later
+/// model adds may count only where it is present.
+Digest fingerprint(const Model& model);
+
+}  // namespace bellows::disk

@@ -1,0 +1,166 @@
+#include "engine/point_keeper.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "memory/point_rows.h"
+
+namespace bellows {
+namespace {
+
+/// Bounds the time of a look-up where points are so small that memory does not.
+constexpr int kMostPoints = 256;
+/// A task waits for another to read a prefix only if that spares it so many tokens.
+constexpr int kLongPrefix = 256;
+/// A large model reads a token in the time that a fast disk takes for this much.
+constexpr size_t kLoadBytesPerToken = kMiB / 2;
+
+/// Returns null if `action` fails.
+auto attempt(std::string_view what, auto action) -> decltype(action()) {
+  try {
+    return action();
+  } catch (const DeviceLost&) {
+    throw;
+  } catch (const std::exception& error) {
+    log_warning("Could not {} a conversation: {}", what, error.what());
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+PointKeeper::PointKeeper(DeviceModel& model, const ReuseOptions& options)
+    : model_(model),
+      enabled_(options.enabled && model.pool().host().size() > 0),
+      archive_(enabled_ ? options.archive : nullptr) {}
+
+bool PointKeeper::should_wait(Task& task, std::span<const std::unique_ptr<Task>> running) {
+  if (!enabled_ || task.parked) return false;
+  const int saved = store_.longest_prefix(task.key(task.prompt_rows)).length;
+  return awaits_running(task, saved, running) || awaits_archive(task, saved);
+}
+
+bool PointKeeper::awaits_running(const Task& task, int saved,
+                                 std::span<const std::unique_ptr<Task>> running) {
+  return std::ranges::any_of(running, [&](const auto& other) {
+    const int position = other->sequence->position();
+    if (position >= other->prompt_rows) return false;
+    const int shared = common_prefix(task.key(task.prompt_rows), other->key(other->prompt_rows));
+    return shared > position && shared - saved >= kLongPrefix && other->places.add_fork(shared) > position;
+  });
+}
+
+bool PointKeeper::awaits_archive(Task& task, int saved) {
+  if (archive_ == nullptr) return false;
+  const PrefixKey prompt = task.key(task.prompt_rows);
+  if (load_ && std::ssize(load_key_) > saved && common_prefix(prompt, load_key_) == std::ssize(load_key_))
+    return true;
+
+  const int length = archive_->longest_prefix(task.key(task.archive_reach));
+  if (length <= saved) return false;
+  const CacheLayout& layout = model_.pool().layout();
+  const int frames = PointRows::blank_frames(layout, length);
+  if ((length - saved) * kLoadBytesPerToken < frames * layout.frame_bytes) return false;
+  if (load_) return true;
+
+  task.archive_reach = length - 1;  // Should this one fail, a shorter one is next.
+  load_key_.assign(prompt.begin(), prompt.begin() + length);
+  call_archive([&] { load_ = archive_->load(load_key_); });
+  return true;
+}
+
+void PointKeeper::start(Task& task) {
+  if (task.parked) task.sequence = restore(std::move(task.parked));
+  if (enabled_ && !task.sequence) resume(task);
+  if (!task.sequence) task.sequence = std::make_unique<Sequence>(model_.pool());
+  if (!task.cached_tokens) task.cached_tokens = task.sequence->position();
+}
+
+void PointKeeper::resume(Task& task) {
+  const PrefixKey prompt = task.key(task.prompt_rows);
+  auto [length, point] = store_.longest_prefix(prompt);
+  const int shared = store_.longest_shared(prompt);
+  store_.count_request(prompt.first(length));
+  if (point) task.sequence = restore(std::move(point));
+
+  const CacheLayout& layout = model_.pool().layout();
+  task.places =
+      PointPlaces(task.hints, task.sequence ? length : 0, task.prompt_rows,
+                  PointSpacing::for_bytes(layout.point_frames(task.prompt_rows) * layout.frame_bytes));
+  task.places.add_fork(shared);
+}
+
+void PointKeeper::after_step(Task& task) {
+  const int position = task.sequence->position();
+  if (const auto kind = task.places.reach(position)) remember(task, position, *kind);
+}
+
+void PointKeeper::park(Task& task) {
+  if (task.sequence->position() > 0) task.parked = save(*task.sequence);
+  task.sequence.reset();
+}
+
+void PointKeeper::finish(Task& task) {
+  if (!enabled_ || task.finish == FinishReason::Failed || !(task.sequence || task.parked)) return;
+  const int position = task.sequence ? task.sequence->position() : task.parked->position();
+  if (!task.places.worth_ending_at(position)) return;
+  remember(task, position, position < task.prompt_rows ? PointKind::Prompt : PointKind::Reply);
+}
+
+void PointKeeper::remember(Task& task, int position, PointKind kind) {
+  const PrefixKey key = task.key(position);
+  Point point = enter(key, {.kind = kind, .in_session = task.hints.names_session},
+                      [&] { return task.sequence ? save(*task.sequence) : task.parked; });
+  if (point && archive_ != nullptr) call_archive([&] { archive_->keep(key, std::move(point)); });
+  if (store_.size() > kMostPoints) drop_point();
+}
+
+PointKeeper::Point PointKeeper::enter(PrefixKey key, PointLabel label, const std::function<Point()>& make) {
+  if (store_.longest_prefix(key).length == std::ssize(key)) return nullptr;
+  store_.propose(key, label);
+  Point point = make();
+  store_.settle(point);
+  return point;
+}
+
+bool PointKeeper::drop_point() {
+  const Point point = store_.evict();
+  if (point && archive_ != nullptr) archive_->abandon(*point);
+  return point != nullptr;
+}
+
+bool PointKeeper::advance() {
+  if (archive_ == nullptr) return false;
+  bool busy = false;
+  call_archive([&] { busy = archive_->advance(); });
+  if (!load_ || !load_->done()) return busy;
+  enter(load_key_, {}, [&] { return load_->point(); });
+  load_.reset();
+  return busy;
+}
+
+void PointKeeper::call_archive(const std::function<void()>& call) {
+  in_archive_call_ = true;
+  call();
+  in_archive_call_ = false;
+}
+
+bool PointKeeper::make_host_room(int frames) {
+  const HostFrames& host = model_.pool().host();
+  if (frames > host.size()) return false;
+  while (host.available() < frames) {
+    if (!drop_point()) return false;
+  }
+  return true;
+}
+
+PointKeeper::Point PointKeeper::save(Sequence& sequence) {
+  if (!make_host_room(model_.pool().layout().copied_frames(sequence.position()))) return nullptr;
+  return attempt("save", [&] { return model_.save(sequence); });
+}
+
+std::unique_ptr<Sequence> PointKeeper::restore(Point point) {
+  return attempt("restore", [&] { return model_.restore(std::move(point)); });
+}
+
+}  // namespace bellows

@@ -1,0 +1,175 @@
+#include "memory/cache_pool.h"
+
+#include "memory/page_table.h"
+
+namespace bellows {
+namespace {
+
+/// One and a half saved points, so that a save need not wait for pinning.
+int ready_frames(const CacheLayout& layout) { return layout.point_frames(layout.limits.context) * 3 / 2; }
+
+}  // namespace
+
+void FrameCopies::to_host(int32_t host, int32_t device) {
+  add(pool_->host().address(host), pool_->address(device), host);
+}
+
+void FrameCopies::to_device(int32_t device, int32_t host) {
+  add(pool_->address(device), pool_->host().address(host), host);
+}
+
+void FrameCopies::add(std::byte* to, const std::byte* from, int32_t host) {
+  const size_t bytes = pool_->layout().frame_bytes;
+  if (!copies_.empty() && !pool_->host().starts_chunk(host)) {
+    Copy& last = copies_.back();
+    if (static_cast<std::byte*>(last.to) + last.bytes == to &&
+        static_cast<const std::byte*>(last.from) + last.bytes == from) {
+      last.bytes += bytes;
+      return;
+    }
+  }
+  copies_.push_back({to, from, bytes});
+}
+
+CachePool::CachePool(CacheLayout layout, Backend& backend, std::span<std::byte> device_frames,
+                     int host_frames)
+    : layout_(std::move(layout)),
+      backend_(backend),
+      device_(device_frames.data()),
+      frames_(static_cast<int>(device_frames.size() / layout_.frame_bytes)),
+      table_numbers_(layout_.limits.sequences),
+      host_(std::bind_front(&Backend::pin, &backend), {.frames = host_frames,
+                                                       .frame_bytes = layout_.frame_bytes,
+                                                       .ready_frames = ready_frames(layout_)}) {}
+
+bool CachePool::make_room(int frames) {
+  while (frames_.available() < frames) {
+    if (evict_idle(frames - frames_.available()) > 0) continue;
+    const auto longest = std::ranges::max_element(tables_, {}, &PageTable::spillable_pages);
+    const bool spillable = longest != tables_.end() && (*longest)->spillable_pages() > 0;
+    if (spillable && (*longest)->spill()) continue;
+    // Dropping a point frees idle pages and host frames, so it helps only if something could use them.
+    if ((idle_.empty() && !spillable) || !drop_point_ || !drop_point_()) return false;
+  }
+  return true;
+}
+
+bool CachePool::make_host_room(int frames) {
+  if (frames > host_.size()) return false;
+  while (host_.available() < frames) {
+    if (!drop_point_ || !drop_point_()) return false;
+  }
+  return true;
+}
+
+bool CachePool::could_hold(std::span<const int> lengths) const {
+  int64_t least = 0;
+  int64_t all = 0;
+  for (const int length : lengths) {
+    least += layout_.least_frames(length);
+    all += layout_.peak_frames(length);
+  }
+  return std::ssize(lengths) <= table_numbers_.size() && least <= frames_.size() &&
+         all <= frames_.size() + host_.size();
+}
+
+bool CachePool::audit() const {
+  const auto count = [&](auto counts) {
+    return std::ranges::count_if(idle_, counts) + std::ranges::count_if(others_, counts);
+  };
+  return count(&Page::on_device) == frames_.in_use() && count(&Page::on_host) == host_.in_use() &&
+         count(&Page::idle) == idle_frames() &&
+         count([](const Page& page) { return page.tables + page.points <= 0; }) == 0;
+}
+
+void CachePool::synchronize() {
+  try {
+    backend_.synchronize();
+  } catch (const Error& error) {
+    // The fault may lie in an earlier prompt step, so no page can be trusted any more.
+    throw DeviceLost(error.what());
+  }
+}
+
+PageRef CachePool::new_device_page() {
+  return others_.insert(others_.end(), {.device = frames_.take(), .tables = 1});
+}
+
+PageRef CachePool::new_host_page() {
+  return others_.insert(others_.end(), {.host = host_.take(), .points = 1});
+}
+
+void CachePool::add_holders(PageRef page, int tables, int points) {
+  std::list<Page>& list = page->idle() ? idle_ : others_;
+  page->tables += tables;
+  page->points += points;
+  // A sequence alone has no use for a second copy.
+  if (page->points == 0 && page->on_host() && (page->tables == 0 || page->on_device()))
+    free_host_frame(*page);
+  if (page->points == 0 && page->tables == 0) {
+    if (page->on_device()) frames_.give_back(page->device);
+    list.erase(page);
+  } else if (tables != 0) {
+    std::list<Page>& new_list = page->idle() ? idle_ : others_;
+    new_list.splice(new_list.end(), list, page);
+  }
+}
+
+void CachePool::copy_to_host(std::span<const PageRef> pages) {
+  FrameCopies copies(*this);
+  for (const PageRef& page : pages) {
+    if (page->on_host()) continue;
+    page->host = host_.take();
+    copies.to_host(page->host, page->device);
+  }
+  backend_.copy(copies.list());
+}
+
+void CachePool::copy_to_device(std::span<const PageRef> pages) {
+  FrameCopies copies(*this);
+  for (const PageRef& page : pages) {
+    if (page->on_device()) continue;
+    page->device = frames_.take();
+    copies.to_device(page->device, page->host);
+  }
+  backend_.copy(copies.list());
+}
+
+int CachePool::move_to_host(std::span<const PageRef> pages) {
+  const auto lacking =
+      static_cast<int>(std::ranges::count_if(pages, [](PageRef page) { return !page->on_host(); }));
+  // This fails only if pinning does, and then all that is still available has been pinned.
+  host_.reserve(std::min(lacking, host_.available()));
+  int room = std::min(lacking, host_.available());
+  std::vector<PageRef> moving;
+  for (const PageRef& page : pages) {
+    if (page->on_device() && (page->on_host() || room-- > 0)) moving.push_back(page);
+  }
+
+  copy_to_host(moving);
+  for (const PageRef& page : moving) {
+    if (page->idle()) {
+      others_.splice(others_.end(), idle_, page);
+    } else {
+      ++moves_;
+    }
+    frames_.give_back(std::exchange(page->device, Page::kNowhere));
+  }
+  return static_cast<int>(moving.size());
+}
+
+int CachePool::evict_idle(int frames) {
+  const bool host_full = host_.available() == 0;
+  std::vector<PageRef> pages;
+  for (auto page = idle_.begin(); page != idle_.end() && std::ssize(pages) < frames; ++page) {
+    if (!host_full || page->on_host()) pages.push_back(page);
+  }
+  return pages.empty() ? 0 : move_to_host(pages);
+}
+
+void CachePool::free_host_frame(Page& page) {
+  host_.give_back(std::exchange(page.host, Page::kNowhere));
+  far_caches_stale_ |= std::exchange(page.far_cached, false);
+}
+
+}  // namespace bellows

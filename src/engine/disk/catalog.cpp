@@ -11,7 +11,9 @@ bool starts_with(PrefixKey key, PrefixKey prefix) {
 
 bool superseded(size_t length, std::span<const size_t> lengths) {
   constexpr int kLastKept = 3;
-  return std::ranges::any_of(lengths, [&](size_t other) { return other < length; }) &&
+  constexpr size_t kLeap = 8;
+  return std::ranges::any_of(lengths,
+                             [&](size_t other) { return other < length && length < kLeap * other; }) &&
          std::ranges::count_if(lengths, [&](size_t other) { return other > length; }) >= kLastKept;
 }
 

@@ -28,8 +28,8 @@ struct StoredPoint {
 bool starts_with(PrefixKey key, PrefixKey prefix);
 
 /// Whether a conversation's later turns have made a point needless, given the lengths of all the points on
-/// the way to its newest, that one included. The first stays, since it ends a system prompt as a rule, and so
-/// do the last three, for a follow-up, a regenerate and an edit.
+/// the way to its newest, that one included. The last three stay, for a follow-up, a regenerate and an edit.
+/// So does one that is far longer than any before it, as the end of a system prompt or a document is.
 bool superseded(size_t length, std::span<const size_t> lengths);
 
 /// What a folder holds, and what should go. It touches no file.

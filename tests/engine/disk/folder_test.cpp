@@ -68,6 +68,13 @@ TEST_F(SessionFolder, AConversationKeepsItsFirstPointAndItsLastThree) {
   EXPECT_EQ(files_in(path, ".point").size(), 4);
 }
 
+TEST_F(SessionFolder, ALongSystemPromptStaysAfterAShorterPoint) {
+  const auto turns = points_of(model, random_tokens(70, kVocabulary, 3), {3, 30, 40, 50, 60, 70});
+  Sessions sessions(model, path);
+  for (const Point& turn : turns) sessions.save(turn);
+  for (size_t i = 0; i < turns.size(); ++i) EXPECT_EQ(sessions.has(turns[i]), i != 2) << i;
+}
+
 TEST_F(SessionFolder, AWriterThatIsBehindStartsWithTheNewestAndIsDrained) {
   const auto turns = points_of(model, random_tokens(70, kVocabulary, 4), {10, 20, 30, 40, 50, 60, 70});
   {

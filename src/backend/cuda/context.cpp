@@ -4,12 +4,35 @@
 
 namespace bellows::cuda {
 
+namespace {
+
+/// After these, every call on the context fails.
+bool is_fatal(cudaError_t status) {
+  switch (status) {
+    case cudaErrorAssert:
+    case cudaErrorECCUncorrectable:
+    case cudaErrorHardwareStackError:
+    case cudaErrorIllegalAddress:
+    case cudaErrorIllegalInstruction:
+    case cudaErrorInvalidAddressSpace:
+    case cudaErrorInvalidPc:
+    case cudaErrorLaunchFailure:
+    case cudaErrorLaunchTimeout:
+    case cudaErrorMisalignedAddress:
+    case cudaErrorUnknown:
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
 void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
-  // Reading the last error clears it, unless it is one that poisons the context.
-  cudaGetLastError();
+  cudaGetLastError();  // clears it
   const std::string message = std::string(what) + " failed on the GPU: " + cudaGetErrorString(status);
-  if (cudaPeekAtLastError() != cudaSuccess) throw DeviceLost(message);
+  if (is_fatal(status)) throw DeviceLost(message);
   throw Error(message);
 }
 

@@ -144,14 +144,14 @@ __device__ __forceinline__ void multiply_panel(Ring& ring, const Panel& panel, i
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (tile == 0 && slab == 0 && index > 0 && lane == 0) oldest.drained().arrive();
+      if (tile == 0 && slab == 0 && index > 0) oldest.release(lane);
     }
     oldest = ring;
     if (slab == slabs - 1) ring.advance();
   }
   cute::warpgroup_wait<0>();
   pin_sums<kRows>(sums);
-  if (lane == 0) oldest.drained().arrive();
+  oldest.release(lane);
 }
 
 /// A gate's results wait in the output, as bf16, for the same lane to come back with their partners.

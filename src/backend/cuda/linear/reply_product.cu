@@ -191,8 +191,7 @@ __device__ __forceinline__ void multiply_piece(Ring& ring, const Piece& piece, i
                            stage.data() + tiles + slab * 2 * tile_bytes(kBits),
                            stage.data() + (slab == 0 ? scales[0] : scales[1]), sums);
     }
-    __syncwarp();
-    if (lane == 0) stage.drained().arrive();
+    stage.release(lane);
   }
 }
 

@@ -88,6 +88,12 @@ class Ring {
   __device__ void wait_for_data() const { filled().wait(parity_); }
   [[nodiscard]] __device__ bool has_data() const { return filled().ended(parity_); }
 
+  /// A whole warp calls this when it has read the stage. It counts as one drainer.
+  __device__ void release(int lane) const {
+    __syncwarp();
+    if (lane == 0) drained().arrive();
+  }
+
   __device__ void advance() {
     const bool wrap = stage_ == last_;
     stage_ = wrap ? first_ : stage_ + stage_bytes_;

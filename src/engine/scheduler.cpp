@@ -213,7 +213,7 @@ void Scheduler::audit() const {
   const CachePool& pool = model_.pool();
   const int device = pool.frames().in_use();
   const int host = pool.host().in_use();
-  if (device != pool.idle_frames() || (keeper_.holds_nothing() && device + host > 0)) {
+  if (!pool.audit() || device != pool.idle_frames() || (keeper_.holds_nothing() && device + host > 0)) {
     log_error("Internal error: nothing runs, yet {} device and {} host frames are in use", device, host);
   }
 }

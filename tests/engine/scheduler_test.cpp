@@ -68,6 +68,7 @@ class Scheduling : public OnEachBackend {
   void TearDown() override {
     if (!scheduler_) return;
     EXPECT_TRUE(scheduler_->idle());
+    EXPECT_TRUE(model().pool().audit());
     EXPECT_EQ(model().pool().frames().in_use(), model().pool().idle_frames());
     scheduler_.reset();
     EXPECT_EQ(model().pool().frames().in_use(), 0);

@@ -233,7 +233,9 @@ def test_the_client_can_read_an_error(client):
 
 def test_the_log_has_a_line_for_a_request_but_not_its_text(server, client):
     usage = ask(client, "Repeat: the secret river").usage
-    server.wait_for(rf"completions: {usage.prompt_tokens} prompt tokens, {usage.completion_tokens} generated")
+    server.wait_for(
+        rf"completions: {usage.prompt_tokens} prompt tokens.*, {usage.completion_tokens} generated"
+    )
     assert "secret" not in server.log
 
 

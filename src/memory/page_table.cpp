@@ -80,7 +80,7 @@ bool PageTable::save(SavedPoint& point) const {
     const PageRange range = stream.rule->saved_pages(position_);
     const int finished = stream.rule->finished_pages(position_);
     for (int number = range.first; number < range.end; ++number) {
-      const PageRef page = page_of(stream, number);
+      const auto page = page_of(stream, number);
       if (number < finished) {
         pool_.add_holders(point.pages_[index].emplace_back(page), 0, 1);
       } else {
@@ -99,7 +99,7 @@ bool PageTable::restore(const SavedPoint& point) {
     HeldStream& stream = streams_[index];
     stream.held = {stream.rule->pages(position_, 0).first, stream.rule->finished_pages(position_)};
     for (int number = stream.held.first; number < stream.held.end; ++number) {
-      const PageRef page = point.pages_[index][number - stream.held.first];
+      const auto page = point.pages_[index][number - stream.held.first];
       pool_.add_holders(pages_[entry_of(stream, number)] = page, 1, 0);
       if (!page->on_device() && !stream.rule->spills()) needed.push_back(page);
     }
@@ -130,7 +130,7 @@ void PageTable::recall_spilled() {
   std::vector<PageRef> spilled;
   for (const HeldStream& stream : streams_) {
     for (int number = 0; stream.rule->spills() && number < stream.held.end; ++number) {
-      const PageRef page = page_of(stream, number);
+      const auto page = page_of(stream, number);
       if (!page->on_device() && page->tables == 1) spilled.push_back(page);
     }
   }

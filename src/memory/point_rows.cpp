@@ -87,7 +87,7 @@ std::vector<std::span<std::byte>> PointRows::pieces(const RowArray& array, int f
   const Stream& stream = rule.stream;
   const int first_page = rule.saved_pages(point_->position()).first;
   const auto address = [&](int row) {
-    const PageRef page = point_->pages_[array.stream][(row >> stream.page_shift) - first_page];
+    const auto page = point_->pages_[array.stream][(row >> stream.page_shift) - first_page];
     return pool.host().address(page->host) + stream.offset(row);
   };
 

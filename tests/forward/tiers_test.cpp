@@ -124,7 +124,9 @@ TEST_P(Tiers, SequencesWithSpilledPagesShareAStep) {
 TEST_P(Tiers, ARestoredSequenceGoesOnAsIfItHadNeverStopped) {
   LoadedModel model = load({.plan = {.sequences = 2, .reply_rows_per_sequence = 4}, .far_cache_slots = 16});
   // Prompt rows, and reply rows of which the last step's are pending: within a block, and at a page's end.
-  for (const auto& [prompt, reply] : {std::pair{1, 0}, {0, 2}, {256, 0}, {253, 3}, {323, 7}}) {
+  for (const std::pair<int, int>& rows : {std::pair{1, 0}, {0, 2}, {256, 0}, {253, 3}, {323, 7}}) {
+    const int prompt = rows.first;
+    const int reply = rows.second;
     SCOPED_TRACE(testing::Message() << prompt << " + " << reply << " rows");
     const auto begin = [&] {
       auto sequence = std::make_unique<Sequence>(model->pool());

@@ -58,7 +58,7 @@ PlanReport::PlanReport(const MemoryPlan& plan, const Budget& budget, DeviceKind 
   lines.push_back(table_row("limit", budget.device_bytes, budget.host_bytes));
 
   const StepLimits& limits = plan.limits();
-  lines.push_back("Budget: " + budget.origin);
+  lines.push_back("Budget: from " + budget.origin);
   lines.push_back(fmt::format("Context: {} tokens; up to {} {} at once; prompts in steps of {}",
                               limits.context, limits.sequences,
                               limits.sequences == 1 ? "request" : "requests", limits.prompt_rows));

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kLongestContext = 1 << 22;  // keeps every page-table entry's number within 32 bits
 constexpr int kShortestUsefulContext = 512;
+constexpr int kModestContext = 2048;
 constexpr int kLeastFarCacheSlots = 1024;
 constexpr int kMostFarCacheSlots = 8192;
 constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
@@ -75,8 +76,8 @@ class Planner {
       for (MemoryPlan plan : chunkings) {
         stream(plan, streamed);
         if (!take_host(plan, host_limit)) continue;
-        if (plan.budgeted_bytes() <= budget) return plan;
-        if (tier(plan) && plan.budgeted_bytes() <= budget) return plan;
+        const auto fits = [&] { return plan.budgeted_bytes() <= budget && (streamed == 0 || modest(plan)); };
+        if (fits() || (tier(plan) && fits())) return plan;
       }
     }
     return std::nullopt;
@@ -111,6 +112,11 @@ class Planner {
     plan.streaming = spread_streaming(layer_bytes_, layers);
     plan.weight_bytes += Streaming::kPlaces * plan.streaming.place_bytes;
     plan.weight_bytes -= plan.streaming.host_bytes;
+  }
+
+  /// Whether its caches are so small that weights may make way for them.
+  [[nodiscard]] bool modest(const MemoryPlan& plan) const {
+    return plan.limits().context <= kModestContext || plan.pool_bytes() <= weight_bytes_ / 12;
   }
 
   /// Turns what the limit leaves into host frames. False if the plan needs more.

@@ -184,7 +184,7 @@ TEST_P(Plan, GivesUpTheCheapestThingFirst) {
   EXPECT_LT(made.limits().context, 262144);
   EXPECT_EQ(made.weight_bytes, resident.weight_bytes);
 
-  made = plan(0, least_bytes(plan(kStreamedContext, made.budgeted_bytes(), options)) - kGiB, options);
+  made = plan(0, resident.weight_bytes + resident.driver_bytes, options);
   EXPECT_EQ(made.limits().context, kStreamedContext);
   EXPECT_FALSE(made.streaming.layers.empty());
 }

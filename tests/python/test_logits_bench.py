@@ -80,3 +80,27 @@ def test_bench_measures_each_depth(bellows, device):
 
 def test_bench_refuses_a_depth_beyond_the_context(bellows):
     assert_one_line(run(bellows, "bench", GOLDEN, "--ctx", "100", "--depth", "100"), 1, "lower --depth")
+
+
+def test_bench_decodes_to_the_last_token_of_a_tiered_context(bellows, device):
+    flags = [
+        GOLDEN,
+        "--device",
+        device,
+        "--ctx",
+        "4096",
+        "--max-batch",
+        "1",
+        "--prefill-chunk",
+        "64",
+        "--json",
+    ]
+    resident = json.loads(run(bellows, "plan", *flags).stdout)
+    budget = ["--budget-gib", str((resident["gpu_bytes"] - 1) / (1 << 30))]
+    result = run(bellows, "bench", *flags, *budget, "--depth", "4032", "--steps", "64")
+    assert result.returncode == 0, result.stderr
+
+    measured = json.loads(result.stdout)
+    assert measured["last_token"] == 4096
+    assert 0 < measured["far_cache_hit_rate"] < 1
+    assert measured["peak_gpu_bytes"] < resident["gpu_bytes"]

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <vector>
 
@@ -18,6 +19,7 @@ namespace {
 
 constexpr int kContext = 262144;
 constexpr int kChunk = 2048;
+constexpr double kColdBytes = 120e6;  // well beyond any L2
 
 struct Ceilings {
   double bytes_per_second = 3200e9;
@@ -29,6 +31,7 @@ struct Case {
   int depth = 0;
   int rows = 1;  // of each sequence
   int sequences = 1;
+  bool on_host = false;  // its blocks
 
   [[nodiscard]] RowClass row_class() const {
     return rows > kMaxReplyRowsPerSequence ? RowClass::Prompt : RowClass::Reply;
@@ -74,7 +77,9 @@ Values drifting_rows(int rows, int width) {
 class Chain {
  public:
   explicit Chain(const Case& test)
-      : layers_(test.row_class() == RowClass::Prompt || test.bytes() > 1e8 ? 4 : 48),
+      : layers_(test.row_class() == RowClass::Prompt
+                    ? 1
+                    : static_cast<int>(std::ceil(kColdBytes / test.bytes()))),
         pages_(rig_, test.shape, {test.rows, 0, 1, layers_ * test.sequences, test.depth + test.rows}) {
     const AttentionShape& shape = test.shape;
     const int rows = test.rows * test.sequences;
@@ -90,12 +95,21 @@ class Chain {
            .index_queries = rig_.float_rows(rows, kRealSparseAttention.index_dim),
            .selected = rig_.array<int32_t>(static_cast<size_t>(rows) * kRealSparseAttention.top_blocks),
            .out = rig_.operand(rows, shape.output_width())};
+    fill_frames(test);
+    if (test.on_host) pages_.move_to_host(op_.cache.blocks, test.depth / shape.block);
     for (int layer = 0; layer < layers_; ++layer) {
       std::vector<SequenceRows> batch(test.sequences, {.position = test.depth, .rows = test.rows});
       for (int i = 0; i < test.sequences; ++i) batch[i].sequence = layer * test.sequences + i;
       steps_.push_back(pages_.step(test.row_class(), batch));
     }
-    fill_frames(test);
+  }
+
+  /// One for all layers, so that a small one never hits.
+  void use_far_cache(int slots) { op_.far_cache = make_far_cache(rig_, op_.cache, slots); }
+
+  double miss_rate() {
+    const FarCache::Counters counters = rig_.download(op_.far_cache.counters, 1)[0];
+    return static_cast<double>(counters.misses) / static_cast<double>(counters.reads);
   }
 
   using Op = void (Backend::*)(const StepView&, const AttentionOp&);
@@ -103,15 +117,17 @@ class Chain {
   /// Microseconds for each layer.
   double time(std::initializer_list<Op> ops) {
     Backend& backend = rig_.backend();
+    const bool prompt = steps_[0].row_class == RowClass::Prompt;
+    const int count = prompt ? 4 : 72;
     const auto queue = [&] {
-      for (const StepView& step : steps_) {
+      for (int layer = 0; layer < count; ++layer) {
+        const StepView& step = steps_[layer % layers_];
         for (const Op op : ops) {
           if (op != &Backend::select_blocks || op_.shape.sparse()) (backend.*op)(step, op_);
         }
       }
     };
-    const bool prompt = steps_[0].row_class == RowClass::Prompt;
-    return (prompt ? bench::median_us(backend, queue) : bench::replayed_us(backend, queue)) / layers_;
+    return (prompt ? bench::median_us(backend, queue) : bench::replayed_us(backend, queue)) / count;
   }
 
  private:
@@ -123,7 +139,8 @@ class Chain {
     const Stream last = test.shape.sparse() ? op_.cache.index_blocks : op_.cache.tokens;
     const int rows = ceil_div(test.depth + test.rows, std::max(test.shape.block, 1));
     const size_t frame_count = static_cast<size_t>(last.entry(rows - 1) + 1) * layers_ * test.sequences;
-    const std::span frames(steps_[0].frames, frame_count * steps_[0].frame_bytes);
+    const StepView step = pages_.step(RowClass::Reply, {{.rows = 1}});
+    const std::span frames(step.frames, frame_count * step.frame_bytes);
     for (size_t done = 0; done < frames.size(); done += pattern.size_bytes()) {
       const size_t bytes = std::min(pattern.size_bytes(), frames.size() - done);
       rig_.backend().upload(frames.data() + done, std::as_bytes(pattern).first(bytes));
@@ -148,6 +165,18 @@ void report(const Case& test, const Ceilings& ceilings) {
                chain.time({&Backend::store_keys}),
                test.shape.sparse() ? chain.time({&Backend::select_blocks}) : 0,
                chain.time({&Backend::attend}));
+  std::fflush(stdout);
+}
+
+void report_host_blocks(int rows) {
+  const Case test{kRealSparseAttention, 219000, rows, 1, true};
+  Chain chain(test);
+  for (const int slots : {0, 2 * test.shape.top_blocks, 65536}) {
+    chain.use_far_cache(slots);
+    const double all = chain.time({&Backend::store_keys, &Backend::select_blocks, &Backend::attend});
+    fmt::println("{:6} {:7} {:3} x {:4} {:9.1f}   blocks on the host, {} slots, {:.0f}% missed", "sparse",
+                 test.depth, 1, rows, all, slots, 100 * chain.miss_rate());
+  }
 }
 
 void report_all(const Ceilings& ceilings) {
@@ -164,6 +193,7 @@ void report_all(const Ceilings& ceilings) {
   }
   for (const int depth : {0, 6144, 100000, 219000}) report({kRealSparseAttention, depth, kChunk}, ceilings);
   report({kRealFullAttention, 6144, kChunk}, ceilings);
+  for (const int rows : {1, 8}) report_host_blocks(rows);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@ add_library(bellows_op_harness STATIC harness/pages.cpp harness/rig.cpp harness/
 target_include_directories(bellows_op_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(bellows_op_harness PUBLIC bellows_backend_cpu bellows_backend_cuda)
 
-bellows_test(attention SOURCES attention_formula_test.cpp attention_layer.cpp attention_test.cpp
+bellows_test(attention SOURCES attention_formula_test.cpp attention_layer.cpp attention_test.cpp far_cache_test.cpp
   LIBRARIES bellows_op_harness)
 bellows_test(linear SOURCES linear_test.cpp LIBRARIES bellows_op_harness)
 bellows_test(residual SOURCES residual_test.cpp LIBRARIES bellows_op_harness)

@@ -78,7 +78,7 @@ AttentionLayer::AttentionLayer(Rig& device, const AttentionSetup& setup)
     : rig(device),
       inputs{setup},
       limits{kPromptRows, kReplyRows, kMaxReplyRowsPerSequence, setup.sequences, setup.context},
-      pages(rig, setup.shape, limits),
+      pages(rig, setup.shape, limits, setup.format),
       op{.shape = setup.shape,
          .weights = {upload_unless_empty(rig, inputs.query_norm()),
                      upload_unless_empty(rig, inputs.key_norm()),

@@ -8,12 +8,31 @@ namespace bellows::test {
 
 using Batch = std::vector<SequenceRows>;
 
+constexpr AttentionShape full(int heads, int kv_heads, int head_dim, int rotary_dim, bool gated) {
+  return {heads, kv_heads, head_dim, rotary_dim, gated, 1e-6F};
+}
+
+constexpr AttentionShape sparse(AttentionShape shape, int window, int top_blocks, int index_dim) {
+  shape.window = window;
+  shape.block = 4;
+  shape.top_blocks = top_blocks;
+  shape.index_heads = 4;
+  shape.index_dim = index_dim;
+  return shape;
+}
+
+inline constexpr AttentionShape kFull = full(6, 2, 64, 64, false);
+inline constexpr AttentionShape kSparse = sparse(full(4, 2, 64, 16, true), 32, 4, 32);
+/// The 32B model's heads, with a window and a selection that each take several splits.
+inline constexpr AttentionShape kWideSparse = sparse(full(6, 1, 256, 64, true), 200, 130, 128);
+
 struct AttentionSetup {
   AttentionShape shape;
   int context = 1024;
   int sequences = 1;
   bool normed = true;
   float outlier = 0;  // if set, every 97th projected value has this size
+  CacheFormat format = CacheFormat::Native;
 };
 
 /// Seeded inputs. A row's values depend only on its sequence and position, and on `draft`, with which a test

@@ -6,23 +6,12 @@
 namespace bellows::test {
 namespace {
 
-constexpr AttentionShape full(int heads, int kv_heads, int head_dim, int rotary_dim, bool gated) {
-  return {heads, kv_heads, head_dim, rotary_dim, gated, 1e-6F};
-}
+/// An outlier carries a sum alone, so the rounding of its weight is not averaged away but adds to the
+/// result's.
+constexpr Tolerance kOneTermSum{2 * kBf16Sum.relative, kBf16Sum.of_row, kBf16Sum.overall};
 
-constexpr AttentionShape sparse(AttentionShape shape, int window, int top_blocks, int index_dim) {
-  shape.window = window;
-  shape.block = 4;
-  shape.top_blocks = top_blocks;
-  shape.index_heads = 4;
-  shape.index_dim = index_dim;
-  return shape;
-}
-
-constexpr AttentionShape kFull = full(6, 2, 64, 64, false);
-constexpr AttentionShape kSparse = sparse(full(4, 2, 64, 16, true), 32, 4, 32);
-/// The 32B model's heads, with a window and a selection that each take several splits.
-constexpr AttentionShape kWideSparse = sparse(full(6, 1, 256, 64, true), 200, 130, 128);
+/// The same codes, but for the rare value so near a tie that it falls one step away.
+constexpr Tolerance kInt8Codes{.relative = 0, .of_row = 6e-2, .overall = 3e-3};
 
 constexpr RowClass kRowClasses[] = {RowClass::Prompt, RowClass::Reply};
 
@@ -80,22 +69,30 @@ class Comparison {
     exact_.rig.backend().attend(step, exact_.op);
     const int head_dim = exact_.op.shape.head_dim;
     const Values expected = exact_.rig.read(exact_.op.out, actual.out.rows);
-    EXPECT_TRUE(within(actual.out.reshaped(head_dim), expected.reshaped(head_dim), kBf16Sum)) << "out";
+    EXPECT_TRUE(within(actual.out.reshaped(head_dim), expected.reshaped(head_dim), out_tolerance())) << "out";
   }
 
  private:
+  [[nodiscard]] bool int8() const { return exact_.op.cache.format == CacheFormat::Int8; }
+
+  [[nodiscard]] Tolerance out_tolerance() const {
+    if (int8()) return kBf16Chain;  // keys and values may be rounded to bf16 once more
+    return exact_.inputs.setup.outlier > 0 ? kOneTermSum : kBf16Sum;
+  }
+
   void check_stored(const AttentionResult& actual, const Batch& batch) {
     const AttentionOp& op = exact_.op;
     EXPECT_TRUE(within(actual.queries, exact_.rig.read(op.queries, actual.out.rows), kBf16Result))
         << "queries";
     exact_.rig.write(op.queries, actual.queries);
     for (const SequenceRows& span : batch) {
-      check_cached(&AttentionCache::tokens, span.sequence, span.position, span.rows, kBf16Result);
+      check_cached(&AttentionCache::tokens, span.sequence, span.position, span.rows,
+                   int8() ? kInt8Codes : kBf16Result);
       if (!op.shape.sparse()) continue;
       check_cached(&AttentionCache::index_tokens, span.sequence, span.position, span.rows, kBf16Result);
       const int first = span.position / op.shape.block;
       const int closed = (span.position + span.rows) / op.shape.block - first;
-      check_cached(&AttentionCache::blocks, span.sequence, first, closed, kBf16Sum);
+      check_cached(&AttentionCache::blocks, span.sequence, first, closed, int8() ? kInt8Codes : kBf16Sum);
       check_cached(&AttentionCache::index_blocks, span.sequence, first, closed, kBf16Sum);
     }
     if (!op.shape.sparse()) return;
@@ -176,6 +173,22 @@ TEST_P(Attention, SparseMatchesExact) {
   compare_conversation({.shape = sparse(full(3, 1, 128, 32, false), 50, 7, 160), .normed = false});
 }
 
+TEST_P(Attention, Int8CachesMatchExact) {
+  for (const AttentionShape& shape :
+       {kSparse, sparse(full(2, 1, 256, 64, true), 32, 7, 128), full(3, 1, 128, 128, false)}) {
+    compare_conversation({.shape = shape, .format = CacheFormat::Int8});
+  }
+}
+
+TEST_P(Attention, Int8CachesHoldZeros) {
+  AttentionLayer layer(fast(), {.shape = kSparse, .format = CacheFormat::Int8});
+  const Batch batch{{0, 0, 50}};
+  layer.write_inputs(batch);
+  fast().write(layer.op.projected, Values::filled(50, kSparse.projected_width(), 0));
+  layer.queue_ops(layer.pages.step(RowClass::Prompt, batch));
+  EXPECT_TRUE(same_bits(layer.read_result(batch).out, Values::filled(50, kSparse.output_width(), 0)));
+}
+
 TEST_P(Attention, ManyHeadsShareAKeyHead) {
   compare_at_depth(sparse(full(16, 1, 64, 16, true), 32, 4, 64), 123, 11);
   compare_at_depth(full(7, 1, 128, 128, false), 125, 20);
@@ -238,8 +251,8 @@ TEST_P(Attention, ReplyBitsDependOnlyOnTheRowsOwnHistory) {
 }
 
 TEST_P(Attention, RejectedRowsLeaveNoTrace) {
-  const auto reply = [&](int rejected) {
-    AttentionLayer layer(fast(), {.shape = kSparse});
+  const auto reply = [&](int rejected, CacheFormat format) {
+    AttentionLayer layer(fast(), {.shape = kSparse, .format = format});
     layer.fill_history(0, 61);
     Values out;
     for (int position = 61; position < 106; position += 3) {
@@ -252,7 +265,9 @@ TEST_P(Attention, RejectedRowsLeaveNoTrace) {
     }
     return out;
   };
-  EXPECT_TRUE(same_bits(reply(8), reply(0)));
+  for (const CacheFormat format : {CacheFormat::Native, CacheFormat::Int8}) {
+    EXPECT_TRUE(same_bits(reply(8, format), reply(0, format)));
+  }
 }
 
 TEST_P(Attention, PromptBitsDoNotDependOnCutsOrNeighbours) {

@@ -11,8 +11,9 @@ struct StreamShape {
   int rows = 0;
   int width = 0;  // elements in a row
   int element_bytes = 4;
-  int page_rows = 1;  // a power of two
-  int live_rows = 0;  // if set, the stream is the smallest ring that holds this many consecutive rows
+  int page_rows = 1;    // a power of two
+  int live_rows = 0;    // if set, the stream is the smallest ring that holds this many consecutive rows
+  int int8_vector = 0;  // if set, rows are in CacheFormat::Int8, with a scale for each this many elements
 };
 
 /// What one sequence does in a step. See SequenceSpan.
@@ -45,6 +46,11 @@ class Pages {
   [[nodiscard]] Values read(int sequence, const Stream& stream, int first_row, int rows) const;
   void poison(int sequence, const Stream& stream, int first_row, int rows);
 
+  /// Moves the whole pages among every sequence's first `rows` rows to host frames, where only ops can reach
+  /// them, and poisons the frames that they leave. Call it once, before the steps that are to see it are
+  /// made.
+  void move_to_host(const Stream& stream, int rows);
+
  private:
   /// Rows that are adjacent in device memory.
   struct Run {
@@ -62,6 +68,7 @@ class Pages {
   std::vector<Stream> streams_;
   int table_entries_ = 0;
   std::vector<int32_t> tables_;
+  Buffer host_frames_;
   StepView base_;
   std::deque<std::vector<SequenceSpan>> host_spans_;
 };
@@ -71,10 +78,13 @@ class Pages {
 class AttentionPages : public Pages {
  public:
   AttentionPages(Rig& rig, const AttentionShape& shape, const StepLimits& limits,
-                 int page_rows = AttentionCache::kMinPageRows);
+                 CacheFormat format = CacheFormat::Native);
 
   AttentionCache cache;
 };
+
+/// An empty cache for the layer's blocks.
+FarCache make_far_cache(Rig& rig, const AttentionCache& cache, int slots);
 
 /// One delta-rule layer's state for limits.sequences sequences.
 class DeltaPages : public Pages {

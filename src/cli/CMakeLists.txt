@@ -29,9 +29,10 @@ bellows_room(cli
   PRIVATE CLI11::CLI11 ${EDIT_LIBRARY})
 target_include_directories(bellows_cli SYSTEM PRIVATE ${EDIT_INCLUDE_DIR})
 
-# The parser runs once, and takes several times as long to compile with optimisation.
+# The parser runs once, and is slow to compile. Not -O0: the linker would give the whole program this file's
+# copies of std::string's functions.
 set_source_files_properties(command_line.cpp PROPERTIES
-  COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS "BELLOWS_VERSION=\"${PROJECT_VERSION}\"")
+  COMPILE_OPTIONS -O1 COMPILE_DEFINITIONS "BELLOWS_VERSION=\"${PROJECT_VERSION}\"")
 
 add_executable(bellows main.cpp)
 target_link_libraries(bellows PRIVATE bellows_cli)

@@ -1,5 +1,7 @@
 #include "text/bpe.h"
 
+#include <algorithm>
+#include <bit>
 #include <queue>
 
 #include "base/error.h"
@@ -9,6 +11,8 @@ namespace bellows {
 namespace {
 
 constexpr Token kNoToken = -1;
+constexpr size_t kTextBytesPerRecentPiece = 16;
+constexpr size_t kMostRecentPieces = 16384;
 
 /// The byte-level alphabet writes a printable Latin-1 byte as itself, and the other 68 as U+0100 onwards.
 constexpr auto kByteOfLetter = [] {
@@ -39,6 +43,9 @@ uint64_t pair_key(Token left, Token right) {
 }
 
 }  // namespace
+
+Encoding::Encoding(size_t text_bytes)
+    : recent(std::bit_ceil(std::min(text_bytes / kTextBytesPerRecentPiece, kMostRecentPieces))) {}
 
 /// One piece as a linked list of tokens, with a queue of the merges that neighbours allow.
 class Bpe::Word {
@@ -132,14 +139,25 @@ Bpe::Bpe(const TokenizerData& data) {
   }
 }
 
-void Bpe::encode(std::span<const std::string_view> pieces, std::vector<Token>& tokens) const {
+void Bpe::encode(std::span<const std::string_view> pieces, Encoding& encoding) const {
+  std::vector<Token>& tokens = encoding.tokens;
   Word word(*this);
   for (const std::string_view piece : pieces) {
+    Encoding::Piece& recent =
+        encoding.recent[std::hash<std::string_view>{}(piece) & (encoding.recent.size() - 1)];
+    if (recent.bytes == piece) {
+      for (size_t index = recent.first_token; index < recent.end_token; ++index)
+        tokens.push_back(tokens[index]);
+      continue;
+    }
+    recent.bytes = piece;
+    recent.first_token = tokens.size();
     if (const auto whole = whole_pieces_.find(piece); whole != whole_pieces_.end()) {
       tokens.push_back(whole->second);
     } else {
       word.encode(piece, tokens);
     }
+    recent.end_token = tokens.size();
   }
 }
 

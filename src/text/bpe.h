@@ -12,6 +12,20 @@
 
 namespace bellows {
 
+/// The tokens of one text. Most words come again, so it remembers where the tokens of recent pieces lie.
+struct Encoding {
+  struct Piece {
+    std::string bytes;
+    size_t first_token = 0;
+    size_t end_token = 0;
+  };
+
+  explicit Encoding(size_t text_bytes);
+
+  std::vector<Token> tokens;
+  std::vector<Piece> recent;  // by hash; a power of two of them
+};
+
 /// The vocabulary and its merges.
 class Bpe {
  public:
@@ -21,7 +35,7 @@ class Bpe {
   Bpe& operator=(const Bpe&) = delete;
 
   /// Encodes each piece by itself, in n log n time. A byte that has no token is left out, as in `tokenizers`.
-  void encode(std::span<const std::string_view> pieces, std::vector<Token>& tokens) const;
+  void encode(std::span<const std::string_view> pieces, Encoding& encoding) const;
 
   /// Each token's bytes, by id.
   [[nodiscard]] const std::vector<std::string>& vocabulary() const { return vocabulary_; }

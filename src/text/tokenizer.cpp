@@ -61,8 +61,9 @@ struct Tokenizer::Parts {
     }
   }
 
-  void encode(const MarkedText& text, std::span<const Token> markers, std::vector<Token>& tokens) const {
-    const auto encode_plain = [&](const MarkedText& plain) { encode_words(plain.text(), tokens); };
+  void encode(const MarkedText& text, std::span<const Token> markers, Encoding& encoding) const {
+    std::vector<Token>& tokens = encoding.tokens;
+    const auto encode_plain = [&](const MarkedText& plain) { encode_words(plain.text(), encoding); };
     cut_out(raw_finder, text, markers, tokens, [&](const MarkedText& rest) {
       if (normalized_finder.empty()) {
         encode_plain(rest);
@@ -73,11 +74,11 @@ struct Tokenizer::Parts {
     });
   }
 
-  void encode_words(const std::string& text, std::vector<Token>& tokens) const {
+  void encode_words(const std::string& text, Encoding& encoding) const {
     const std::string normalized = nfc ? to_nfc(text) : text;
     std::vector<std::string_view> pieces{normalized};
     for (const Splitter& splitter : splitters) pieces = splitter.split(pieces);
-    bpe.encode(pieces, tokens);
+    bpe.encode(pieces, encoding);
   }
 
   Bpe bpe;
@@ -100,9 +101,9 @@ std::vector<Token> Tokenizer::encode(std::string_view text) const {
 }
 
 std::vector<Token> Tokenizer::encode(const MarkedText& text, std::span<const Token> markers) const {
-  std::vector<Token> tokens;
-  parts_->encode(change_stretches(text, repair_utf8), markers, tokens);
-  return tokens;
+  Encoding encoding(text.size());
+  parts_->encode(change_stretches(text, repair_utf8), markers, encoding);
+  return std::move(encoding.tokens);
 }
 
 std::string Tokenizer::decode(std::span<const Token> tokens) const {

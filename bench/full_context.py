@@ -1,0 +1,73 @@
+#!/usr/bin/env python3
+"""Fills a server's whole context while its memory is sampled from outside. The GPU must have no other user."""
+
+import argparse
+import json
+import random
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+from served import Server, serve
+
+SAMPLE_MS = 20
+REPLY_TOKENS = 256
+# Enough earlier conversations that their saved points fill the host's pool.
+EARLIER_CONVERSATIONS = 12
+EARLIER_TOKENS = 5000
+
+
+def host_bytes(process_id: int) -> int:
+    """Resident memory that no file backs. Pinned memory is part of it."""
+    fields = (line.split() for line in Path(f"/proc/{process_id}/status").read_text().splitlines())
+    return sum(int(field[1]) * 1024 for field in fields if field[0] in ("RssAnon:", "RssShmem:"))
+
+
+def complete(server: Server, prompt_tokens: int, reply_tokens: int, seed: int) -> int:
+    """Returns the length that the sequence reached."""
+    prompt = random.Random(seed).choices(range(200_000), k=prompt_tokens)
+    body = {"prompt": prompt, "max_tokens": reply_tokens, "ignore_eos": True, "top_k": 20, "seed": seed}
+    with server.post("/v1/completions", body) as response:
+        return int(json.load(response)["usage"]["total_tokens"])
+
+
+def fill(server: Server, context: int) -> None:
+    samples = [host_bytes(server.process_id)]
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(SAMPLE_MS / 1000):
+            samples.append(host_bytes(server.process_id))
+
+    sampler = threading.Thread(target=sample, daemon=True)
+    sampler.start()
+    for seed in range(EARLIER_CONVERSATIONS):
+        complete(server, EARLIER_TOKENS, 2, seed)
+    start = time.monotonic()
+    reached = complete(server, context - REPLY_TOKENS, REPLY_TOKENS, EARLIER_CONVERSATIONS)
+    print(f"reached token {reached:,} in {time.monotonic() - start:.1f} s")
+    done.set()
+    sampler.join()
+    print(f"host peak {max(samples) / 1e9:.2f} GB, mapped files apart")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    parser.add_argument("program", help="the bellows program")
+    parser.add_argument("model")
+    parser.add_argument("--context", type=int, default=262_144)
+    arguments, flags = parser.parse_known_args()
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    with subprocess.Popen([*query, f"--loop-ms={SAMPLE_MS}"], stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            with serve([arguments.program, "serve", arguments.model, *flags]) as server:
+                fill(server, arguments.context)
+        finally:
+            driver.terminate()
+        mebibytes = [int(line) for line in driver.communicate()[0].split()]
+    print(f"GPU peak {max(mebibytes):,} MiB ({max(mebibytes) / 1024:.2f} GiB), of {len(mebibytes):,} samples")
+
+
+if __name__ == "__main__":
+    main()

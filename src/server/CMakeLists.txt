@@ -2,7 +2,7 @@ find_path(BEAST_INCLUDE_DIR boost/beast.hpp REQUIRED)
 
 bellows_room(server
   SOURCES
-    api.cpp chat_service.cpp event_filter.cpp field.cpp http.cpp outbox.cpp reply.cpp
+    api.cpp chat_service.cpp event_filter.cpp field.cpp http.cpp outbox.cpp oversize.cpp reply.cpp
     openai/completions.cpp openai/request.cpp openai/wire.cpp
   ROOMS engine text)
 target_include_directories(bellows_server SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})

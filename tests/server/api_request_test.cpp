@@ -140,6 +140,25 @@ TEST_F(Api, ALongPromptIsRefusedBeforeAnyStream) {
                 R"(,"type":"invalid_request_error","param":null,"code":"context_length_exceeded"}})");
 }
 
+TEST_F(Api, OnlyAnEnormousPromptGetsAnEstimatedCount) {
+  constexpr size_t kEnormous = 4'200'000;
+  const auto raw = [](const std::string& text) { return R"("prompt": ")" + text + '"'; };
+  const auto chat = [](const std::string& text) {
+    return R"("messages": [{"role": "user", "content": "Hi)" + text + R"("}])";
+  };
+  const auto refusal = [&](std::string_view path, const std::string& fields) {
+    const Json error = Json::parse(post(path, fields).body)["error"];
+    EXPECT_EQ(error["code"], "context_length_exceeded");
+    return error["message"].get<std::string>();
+  };
+  const std::string too_long = " tokens) is longer than the model's context length (512 tokens).";
+  EXPECT_EQ(refusal(kCompletions, raw(std::string(100'000, '7'))), "The input (100000" + too_long);
+  EXPECT_EQ(refusal(kCompletions, raw(std::string(kEnormous, '7'))),
+            "The input (4200000" + too_long + " The first number is an estimate.");
+  EXPECT_TRUE(refusal(kChat, chat(std::string(kEnormous, '7'))).ends_with("an estimate."));
+  EXPECT_EQ(post(kChat, chat(std::string(kEnormous, ' '))).status, 200) << "the template trims it";
+}
+
 TEST_F(Api, ATemplateRefusesInItsOwnWords) {
   const Json error = Json::parse(post(kChat, R"("messages": [{"role": "system", "content": "x"}])").body);
   EXPECT_EQ(error["message"], "The chat needs a user message.");

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "server/field.h"
+#include "server/oversize.h"
 
 namespace bellows::openai {
 namespace {
@@ -158,7 +159,9 @@ Request read_chat_request(const Field& body, const ChatService& service) {
       .whole_reasoning = !body["stream_reasoning"].boolean().value_or(true),
       .reasoning_if_silent = body["chat_template_kwargs"]["force_nonempty_content"].boolean().value_or(false),
       .single_call = !body["parallel_tool_calls"].boolean().value_or(true)};
-  request.prompt = service.chat_prompt(read_chat(body));
+  const ChatRequest chat = read_chat(body);
+  refuse_oversize(chat, service);
+  request.prompt = service.chat_prompt(chat);
   request.envelope.tools_active = !request.prompt.tools.empty();
   return request;
 }
@@ -175,7 +178,9 @@ Prompt read_raw_prompt(const Field& field, const ChatService& service) {
     return {.tokens = read_tokens(field.item(*prompt), service.source().vocabulary())};
   }
   if (!prompt->is_string() || prompt->get_ref<const std::string&>().empty()) field.reject(kRule);
-  return service.text().raw_prompt(prompt->get_ref<const std::string&>());
+  const auto& text = prompt->get_ref<const std::string&>();
+  refuse_oversize(text, service);
+  return service.text().raw_prompt(text);
 }
 
 Request read_completion_request(const Field& body, const ChatService& service) {

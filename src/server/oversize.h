@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string_view>
+
+#include "server/chat_service.h"
+
+// Tokenising the largest body takes many seconds and a gigabyte, too much to spend on a count for an error
+// message. These throw ApiError, with an estimate, for megabytes of text that cannot fit the context, and
+// leave anything else to ChatService::start.
+namespace bellows {
+
+void refuse_oversize(std::string_view raw_prompt, const ChatService& service);
+void refuse_oversize(const ChatRequest& chat, const ChatService& service);
+
+}  // namespace bellows

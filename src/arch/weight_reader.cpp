@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace bellows {
 namespace {
@@ -39,6 +41,15 @@ void refuse_telltale(const Checkpoint& checkpoint, std::string_view tensor) {
   }
 }
 
+/// A list of types may spell a matrix with either prefix, and with or without ".weight".
+std::string spell_with_prefix(std::string_view name, const std::string& prefix) {
+  if (name.ends_with(".weight")) name.remove_suffix(std::string_view(".weight").size());
+  for (const std::string_view listed_prefix : {"model.language_model.", "model."}) {
+    if (name.starts_with(listed_prefix)) return prefix + std::string(name.substr(listed_prefix.size()));
+  }
+  return std::string(name);
+}
+
 }  // namespace
 
 bool is_outside_text_model(std::string_view tensor) {
@@ -47,9 +58,21 @@ bool is_outside_text_model(std::string_view tensor) {
 }
 
 WeightReader::WeightReader(const Checkpoint& checkpoint)
-    : checkpoint_(&checkpoint), listed_(read_listed_formats(checkpoint)), prefix_("model.language_model.") {
+    : checkpoint_(&checkpoint), prefix_("model.language_model.") {
   const auto first = checkpoint.tensors().lower_bound(prefix_);
   if (first == checkpoint.tensors().end() || !first->first.starts_with(prefix_)) prefix_ = "model.";
+
+  bool warned = false;
+  for (const auto& [listed, format] : read_listed_formats(checkpoint)) {
+    if (is_outside_text_model(listed)) continue;
+    const std::string name = spell_with_prefix(listed, prefix_);
+    listed_.emplace(name, format);
+    // Otherwise the only sign would be a mixed build that does not fit its card.
+    if (!has_matrix(name) && !std::exchange(warned, true)) {
+      log_warning("{} lists a type for {}, which it lacks; a matrix without a listed type stays at 4 bits",
+                  checkpoint.name(), listed);
+    }
+  }
 }
 
 std::string WeightReader::layer_prefix(size_t layer) const {

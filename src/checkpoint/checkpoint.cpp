@@ -15,7 +15,12 @@ Json Checkpoint::read_json(std::string_view file) const {
   const auto text = read_text(file);
   if (!text) return nullptr;
   const std::string source = name_ + "/" + std::string(file);
-  Json json = parse_json(*text, source);
+  Json json;
+  try {
+    json = parse_json(*text, source);
+  } catch (const Error& error) {
+    fail("{}; download it again", error.what());
+  }
   require(json.is_object(), "{} does not hold a JSON object; download it again", source);
   return json;
 }

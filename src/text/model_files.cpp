@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "base/mapped_file.h"
 
 namespace bellows {
@@ -15,7 +16,11 @@ ModelFiles files_in(std::filesystem::path folder) {
 
 Json read_optional_json(const ModelFiles& files, std::string_view file) {
   const auto text = files(file);
-  return text ? parse_json(*text, file) : Json();
+  try {
+    return text ? parse_json(*text, file) : Json();
+  } catch (const Error& error) {
+    fail("the model's {}; download it again", error.what());
+  }
 }
 
 }  // namespace bellows

@@ -11,6 +11,7 @@
 #include "arch/rotary.h"
 #include "checkpoint/listed_formats.h"
 #include "checkpoint/refusal.h"
+#include "text/model_files.h"
 
 namespace bellows {
 namespace {
@@ -92,6 +93,19 @@ TEST_F(Volundr, TakesTypesFromEitherListOrNone) {
   EXPECT_EQ(distinct_formats(tiny.read()), (std::set<std::string>{"bf16", "w4g64"}));
   tiny.documents["rco_assignment.json"]["assignment"] = assignment;
   EXPECT_EQ(formats_of(tiny.read()), listed);
+}
+
+TEST_F(Volundr, MatchesListedTypesHoweverTheirNamesAreSpelled) {
+  const auto listed = formats_of(tiny.read());
+  Json& entries = tiny.documents["quantization_audit.json"]["quantized_matrices"];
+  for (Json& entry : entries) {
+    const auto name = entry["name"].get<std::string>();
+    entry["name"] = "model." + name.substr(name.find("layers.")) + ".weight";
+  }
+  entries.push_back({{"name", "blk.0.ffn_up"}, {"gsq_type", "w2g64"}});
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(formats_of(tiny.read()), listed);
+  EXPECT_NE(testing::internal::GetCapturedStderr().find("blk.0.ffn_up, which it lacks"), std::string::npos);
 }
 
 TEST_F(Volundr, DecidesForEachMatrixWhetherItIsPacked) {
@@ -229,6 +243,14 @@ TEST_F(Volundr, NamesAnArchitectureThatItDoesNotKnow) {
 Rotary rotary_of(std::string_view config, int head_dim) {
   const Json json = Json::parse(config);
   return read_rotary(Config(json, "config.json"), head_dim, {.theta = 10'000});
+}
+
+TEST(Documents, ACutOffFileIsNamedWithARemedy) {
+  const auto files = [](std::string_view /*file*/) { return std::optional<std::string>("{"); };
+  EXPECT_TRUE(refuses([&] { std::ignore = read_model({"test", {}, files}); },
+                      "test/config.json is not valid JSON (at byte 2); download it again"));
+  EXPECT_TRUE(refuses([&] { std::ignore = read_optional_json(files, "tokenizer.json"); },
+                      "tokenizer.json is not valid JSON (at byte 2); download it again"));
 }
 
 TEST(Rotary, ReadsOldAndNewKeysAlike) {

@@ -73,6 +73,13 @@ Values drifting_rows(int rows, int width) {
   return values;
 }
 
+struct Ops {
+  bool store = false;
+  bool select = false;
+  bool attend = false;
+};
+constexpr Ops kAllOps{true, true, true};
+
 /// So many layers that none finds its cache in L2. Their caches are other sequences' pages.
 class Chain {
  public:
@@ -112,19 +119,17 @@ class Chain {
     return static_cast<double>(counters.misses) / static_cast<double>(counters.reads);
   }
 
-  using Op = void (Backend::*)(const StepView&, const AttentionOp&);
-
   /// Microseconds for each layer.
-  double time(std::initializer_list<Op> ops) {
+  double time(Ops ops) {
     Backend& backend = rig_.backend();
     const bool prompt = steps_[0].row_class == RowClass::Prompt;
     const int count = prompt ? 4 : 72;
     const auto queue = [&] {
       for (int layer = 0; layer < count; ++layer) {
         const StepView& step = steps_[layer % layers_];
-        for (const Op op : ops) {
-          if (op != &Backend::select_blocks || op_.shape.sparse()) (backend.*op)(step, op_);
-        }
+        if (ops.store) backend.store_keys(step, op_);
+        if (ops.select && op_.shape.sparse()) backend.select_blocks(step, op_);
+        if (ops.attend) backend.attend(step, op_);
       }
     };
     return (prompt ? bench::median_us(backend, queue) : bench::replayed_us(backend, queue)) / count;
@@ -157,14 +162,13 @@ class Chain {
 
 void report(const Case& test, const Ceilings& ceilings) {
   Chain chain(test);
-  const double all = chain.time({&Backend::store_keys, &Backend::select_blocks, &Backend::attend});
+  const double all = chain.time(kAllOps);
   const double floor =
       std::max(test.bytes() / ceilings.bytes_per_second, test.flops() / ceilings.flops) * 1e6;
   fmt::println("{:6} {:7} {:3} x {:4} {:9.1f} {:9.1f} {:9.1f} {:9.1f} {:9.1f}",
                test.shape.sparse() ? "sparse" : "full", test.depth, test.sequences, test.rows, all, floor,
-               chain.time({&Backend::store_keys}),
-               test.shape.sparse() ? chain.time({&Backend::select_blocks}) : 0,
-               chain.time({&Backend::attend}));
+               chain.time({.store = true}), test.shape.sparse() ? chain.time({.select = true}) : 0,
+               chain.time({.attend = true}));
   std::fflush(stdout);
 }
 
@@ -173,7 +177,7 @@ void report_host_blocks(int rows) {
   Chain chain(test);
   for (const int slots : {0, 2 * test.shape.top_blocks, 65536}) {
     chain.use_far_cache(slots);
-    const double all = chain.time({&Backend::store_keys, &Backend::select_blocks, &Backend::attend});
+    const double all = chain.time(kAllOps);
     fmt::println("{:6} {:7} {:3} x {:4} {:9.1f}   blocks on the host, {} slots, {:.0f}% missed", "sparse",
                  test.depth, 1, rows, all, slots, 100 * chain.miss_rate());
   }

@@ -62,7 +62,7 @@ class AttentionLayer {
   static constexpr int kPromptRows = 320;
   static constexpr int kReplyRows = 32;
 
-  AttentionLayer(Rig& rig, const AttentionSetup& setup);
+  AttentionLayer(Rig& device, const AttentionSetup& setup);
 
   /// Fills what a row at `position` may read with seeded bf16 values, as if earlier steps had run.
   void fill_history(int sequence, int position);

@@ -123,14 +123,9 @@ class PrepareBlock {
   __device__ __forceinline__ void fetch_column(float (&values)[kCount], int column) const {
     constexpr int kFirst = kChunk - kCount;
     const float* next = op_.projected.row(place_.row(kFirst)) + column;
-    const int stride = op_.projected.stride();
-    if (place_.has(kFirst) && place_.has(kChunk - 1)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i, next += stride) values[i] = *next;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i, next += stride) values[i] = place_.has(kFirst + i) ? *next : 0.0F;
-    }
+    for (int i = 0; i < kCount; ++i, next += op_.projected.stride())
+      values[i] = place_.has(kFirst + i) ? *next : 0.0F;
   }
 
   __device__ __forceinline__ Inputs fetch_inputs(int head) const {

@@ -52,11 +52,8 @@ class ReplyBlock {
  public:
   __device__ ReplyBlock(const DeltaRuleOp& op, const SequenceSpan& span) : op_(op), span_(span) {}
 
-  /// Needs nothing from this step's earlier kernels. In a large batch, asking for a `later` span's state
-  /// keeps the memory busy while the blocks compute.
-  __device__ __forceinline__ void prepare(const StepView& step, const SequenceSpan& later) {
-    const float* later_state =
-        later.rows > 0 ? step.cache_row<float>(later, op_.cache.state, heads_.value) : nullptr;
+  /// Needs nothing from this step's earlier kernels.
+  __device__ __forceinline__ void prepare(const StepView& step) {
     auto* stored = step.cache_row<float>(span_, op_.cache.state, heads_.value);
     auto* log = step.cache_row<LogRow<kDim>>(span_, op_.cache.log, heads_.value);
     if (span_.rows > 0) {
@@ -65,7 +62,6 @@ class ReplyBlock {
     }
     fetch_log(log);
     state_.read(stored, span_.position > span_.pending);
-    if (later_state != nullptr) prefetch_state(later_state);
     finish_copies();
     if (span_.pending == 0) return;
 #pragma unroll 1
@@ -96,12 +92,6 @@ class ReplyBlock {
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
-  }
-
-  __device__ void prefetch_state(const float* state) const {
-    constexpr int kLine = 128 / sizeof(float);
-    for (int first = thread_ * kLine; first < kDim * kDim; first += kThreads<kDim> * kLine)
-      prefetch_to_l2(state + first);
   }
 
   /// With zeros past the rank.
@@ -304,16 +294,13 @@ class ReplyBlock {
 };
 
 template <int kDim>
-__global__ void __launch_bounds__(kThreads<kDim>, 2)
-    delta_reply_kernel(StepView step, DeltaRuleOp op, int lookahead) {
+__global__ void __launch_bounds__(kThreads<kDim>, 2) delta_reply_kernel(StepView step, DeltaRuleOp op) {
   release_successor();
   SequenceSpan span = step.spans[blockIdx.z];
-  const int ahead = static_cast<int>(blockIdx.z) + lookahead;
-  const SequenceSpan later = ahead < step.sequences ? step.spans[ahead] : SequenceSpan{};
   if (step.row_class == RowClass::Prompt) span.rows = 0;
   if (span.rows == 0 && span.pending == 0) return wait_for_predecessor();
   ReplyBlock<kDim> block(op, span);
-  block.prepare(step, later);
+  block.prepare(step);
   wait_for_predecessor();
   if (span.rows > 0) block.run_rows();
 }
@@ -321,11 +308,10 @@ __global__ void __launch_bounds__(kThreads<kDim>, 2)
 }  // namespace
 
 void fold_and_reply(const Context& context, const StepView& step, const DeltaRuleOp& op) {
-  const int lookahead = ceil_div(context.device.multiprocessors, op.shape.value_heads);  // in sequences
   with_head_dim(op.shape, [&](auto dim) {
     constexpr int kDim = dim();
     const Grid grid{head_blocks(op.shape, step.sequences), dim3(kThreads<kDim>), sizeof(Shared<kDim>)};
-    launch(context, delta_reply_kernel<kDim>, grid, step, op, lookahead);
+    launch(context, delta_reply_kernel<kDim>, grid, step, op);
   });
 }
 

@@ -189,13 +189,45 @@ class WarpAttention {
   int positions_[2];
 };
 
-/// Each stage has its own barriers, so warps may drift apart, and one's softmax then hides behind another's
-/// products.
-template <int kDim>
+/// The tiles in shared memory. bf16 tiles arrive behind the threads and have barriers of their own, so warps
+/// may drift apart, and one's softmax then hides behind another's products. The threads store int8 tiles
+/// themselves, and simply meet once for each.
+template <int kDim, CacheFormat kFormat>
 struct Stages {
+  static constexpr bool kDrifting = kFormat == CacheFormat::Native;
+
   Tile<kDim> tiles[kStages];
   Barrier filled[kStages];
   Barrier drained[kStages];
+
+  __device__ __forceinline__ void init() {
+    if (threadIdx.x < kStages) {
+      filled[threadIdx.x].init(kThreads);
+      drained[threadIdx.x].init(kWarps);
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void wait_for_room(int stage, int parity) {
+    if constexpr (kDrifting) drained[stage].wait(parity);
+  }
+
+  __device__ __forceinline__ void end_filling(int stage) {
+    if constexpr (kDrifting) filled[stage].arrive_after_copies();
+  }
+
+  __device__ __forceinline__ void wait_for_tile(int stage, int parity) {
+    if constexpr (kDrifting) {
+      filled[stage].wait(parity);
+    } else {
+      __syncthreads();
+    }
+  }
+
+  __device__ __forceinline__ void end_reading(int stage) {
+    __syncwarp();
+    if (kDrifting && lane() == 0) drained[stage].arrive();
+  }
 };
 
 /// Copies the thread's share of the tile at `first_key`. Rows outside [begin, end) become zeros: a weight of
@@ -204,7 +236,7 @@ template <int kDim, CacheFormat kFormat>
 __device__ __forceinline__ void fill_stage(int stage, const StepView& step, const AttentionOp& op,
                                            const Queries& queries, int first_key, int begin, int end) {
   static_assert(kThreads == kTileKeys * kLanesPerVector);
-  Stages<kDim>& stages = *dynamic_shared<Stages<kDim>>();
+  auto& stages = *dynamic_shared<Stages<kDim, kFormat>>();
   const int row = static_cast<int>(threadIdx.x) / kLanesPerVector;
   const int key = min(max(first_key + row, begin), end - 1);
   const std::byte* from = step.cache_row<std::byte>(queries.span, op.cache.tokens, key);
@@ -213,11 +245,7 @@ __device__ __forceinline__ void fill_stage(int stage, const StepView& step, cons
     copy_vector<kDim, kFormat>(&stages.tiles[stage][row][part * kDim], from, 2 * queries.kv_head + part,
                                2 * op.shape.kv_heads, key == first_key + row);
   }
-  if constexpr (kFormat == CacheFormat::Native) {
-    stages.filled[stage].arrive_after_copies();
-  } else {
-    stages.filled[stage].arrive();
-  }
+  stages.end_filling(stage);
 }
 
 /// The grid is (key heads, blocks of queries, sequences). Later queries have more keys, so they go first.
@@ -233,12 +261,8 @@ __global__ void __launch_bounds__(kThreads)
   const int end = queries[first_query + kBlockQueries - 1].position + 1;
   const int origin = begin / kTileKeys * kTileKeys;
 
-  Stages<kDim>& stages = *dynamic_shared<Stages<kDim>>();
-  if (threadIdx.x < kStages) {
-    stages.filled[threadIdx.x].init(kThreads);
-    stages.drained[threadIdx.x].init(kWarps);
-  }
-  __syncthreads();
+  auto& stages = *dynamic_shared<Stages<kDim, kFormat>>();
+  stages.init();
   const auto fill = [&](int stage, int first_key) {
     fill_stage<kDim, kFormat>(stage, step, op, queries, first_key, begin, end);
   };
@@ -253,14 +277,13 @@ __global__ void __launch_bounds__(kThreads)
   int stage = 0;
   int parity = 0;
   for (int first_key = origin; first_key < end; first_key += kTileKeys) {
-    stages.filled[stage].wait(parity);
+    stages.wait_for_tile(stage, parity);
     attention.add_tile(stages.tiles[stage], first_key, window, scale, [&] {
       const int previous = stage == 0 ? kStages - 1 : stage - 1;
-      stages.drained[previous].wait(stage == 0 ? parity ^ 1 : parity);
+      stages.wait_for_room(previous, stage == 0 ? parity ^ 1 : parity);
       fill(previous, first_key + (kStages - 1) * kTileKeys);
     });
-    __syncwarp();
-    if (lane() == 0) stages.drained[stage].arrive();
+    stages.end_reading(stage);
     if (++stage == kStages) {
       stage = 0;
       parity ^= 1;
@@ -286,9 +309,9 @@ void attend_windows(const Context& context, const StepView& step, const Attentio
   const int most_queries = most_rows * (op.shape.heads / op.shape.kv_heads);
   const dim3 blocks(op.shape.kv_heads, ceil_div(most_queries, kBlockQueries), step.sequences);
   with_cache_type(op, [&]<int kDim, CacheFormat kFormat>() {
-    static_assert(sizeof(Stages<kDim>) <= kPortableSharedBytes);
-    launch(context, window_kernel<kDim, kFormat>, {blocks, dim3(kThreads), sizeof(Stages<kDim>)}, step, op,
-           far, score_scale(op.shape));
+    static_assert(sizeof(Stages<kDim, kFormat>) <= kPortableSharedBytes);
+    launch(context, window_kernel<kDim, kFormat>, {blocks, dim3(kThreads), sizeof(Stages<kDim, kFormat>)},
+           step, op, far, score_scale(op.shape));
   });
 }
 

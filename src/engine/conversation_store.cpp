@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 namespace bellows {
@@ -87,8 +88,8 @@ ConversationStore::Point ConversationStore::evict() {
 }
 
 ConversationStore::Entry* ConversationStore::deepest(PrefixKey key) const {
-  const auto found = std::find_if(entries_.rbegin(), entries_.rend(),
-                                  [&](const auto& entry) { return starts_with(key, entry->key); });
+  const auto found = std::ranges::find_if(entries_.rbegin(), entries_.rend(),
+                                          [&](const auto& entry) { return starts_with(key, entry->key); });
   return found == entries_.rend() ? nullptr : found->get();
 }
 
@@ -110,8 +111,8 @@ double ConversationStore::worth(const Entry& entry) const {
 
 void ConversationStore::measure_descendants() {
   for (const auto& entry : entries_) entry->next = entry->tip = 0;
-  for (auto each = entries_.rbegin(); each != entries_.rend(); ++each) {
-    const Entry& entry = **each;
+  for (const auto& each : std::views::reverse(entries_)) {
+    const Entry& entry = *each;
     const bool counts = entry.tip > 0 || entry.label.kind != PointKind::Reply;
     if (entry.parent == nullptr || !counts) continue;
     entry.parent->next = entry.length();

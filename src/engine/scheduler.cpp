@@ -112,8 +112,8 @@ bool Scheduler::relieve_shortage() {
   if (keeper_.drop_point()) return true;
   if (keeper_.in_archive_call()) return false;
   if (keeper_.drop_load()) return true;
-  const auto youngest = std::find_if(waiting_.rbegin(), waiting_.rend(),
-                                     [](const auto& task) { return task->parked != nullptr; });
+  const auto youngest = std::ranges::find_if(waiting_.rbegin(), waiting_.rend(),
+                                             [](const auto& task) { return task->parked != nullptr; });
   if (youngest == waiting_.rend()) return false;
   log_warning("Host memory is full, so a waiting request of {} tokens will be read again",
               (*youngest)->length());

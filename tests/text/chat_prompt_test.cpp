@@ -96,6 +96,32 @@ TEST(ChatPrompt, KeepsWhereTurnsStart) {
   EXPECT_EQ(turns, "system user assistant user assistant ");
 }
 
+void expect_reply_opening_to_be_foretold(const TextModel& model) {
+  for (const bool preserve : {true, false}) {
+    for (const bool thinking : {true, false}) {
+      ChatRequest request{
+          .messages = {{Role::User, "a"}},
+          .thinking = thinking,
+          .template_variables = std::make_shared<const Json>(Json{{"preserve_thinking", preserve}})};
+      const Prompt first = model.chat_prompt(request);
+      request.messages.insert(request.messages.end(), {{Role::Assistant, "b"}, {Role::User, "c"}});
+      const Prompt next = model.chat_prompt(request);
+      const auto shared = std::ranges::mismatch(first.tokens, next.tokens).in1 - first.tokens.begin();
+      EXPECT_EQ(first.history_drops_reasoning, !preserve);
+      EXPECT_GE(shared, first.turn_starts.back());
+      EXPECT_EQ(shared >= std::ssize(first.tokens) - 1, preserve);
+    }
+  }
+}
+
+TEST(ChatPrompt, SaysWhetherTheNextTurnKeepsTheOpeningOfTheReply) {
+  expect_reply_opening_to_be_foretold(pocket_text());
+  const auto file = test::reference_path("fixtures/volundr-chat/chat_template.jinja");
+  if (!file) GTEST_SKIP() << "the rest needs Volundr's template";
+  expect_reply_opening_to_be_foretold(
+      test::pocket_text_with({{"chat_template.jinja", std::string(MappedFile(*file).text())}}));
+}
+
 TEST(ChatPrompt, MergesLeadingSystemMessages) {
   EXPECT_HAS(text_of(chat(R"([{"role": "System", "content": "one"}, {"role": "system", "content": null},
                               {"role": "developer", "content": "two"}, {"role": "user", "content": "Hi"}])")),

@@ -13,8 +13,8 @@ enum class RowClass : uint8_t {
   /// into steps, as long as each cut is at a multiple of kPromptAlignment.
   Prompt,
   /// A few rows of each sequence, any prefix of which may be committed. A row's bits depend on nothing but
-  /// its
-  /// own sequence's history.
+  /// its own sequence's history: not on the other sequences in its step, nor on how many rows its own has
+  /// there.
   Reply,
 };
 

@@ -264,6 +264,16 @@ TEST_P(ResidualOp, Outliers) {
   expect_formulas(in);
 }
 
+TEST_P(ResidualOp, ReadWeightsThatCancelAnOutlier) {
+  Inputs in(3, 576);
+  for (int row = 0; row < 3; ++row) in.embeddings.at(row, 7) = 1e5F + 1e4F * static_cast<float>(row);
+  // These keep the layer's input exact in fp32, so that only its norm is at stake.
+  in.embeddings = in.embeddings.rounded();
+  in.dynamic = Values::filled(kCoefficients, in.width, 0);
+  std::ranges::copy(std::vector{1.0F, -1.0F + 0x1p-12F, 0.0F, 0.0F}, in.base.data.begin());
+  expect_boundary_formula(in, {kStreams, Place::First}, RowClass::Reply);
+}
+
 TEST_P(ResidualOp, RowsSoSmallThatEpsilonCounts) {
   Inputs in(3, 64);
   for (Values* values : in.activations()) {

@@ -1,7 +1,7 @@
 // Answers a JSON list of questions on stdin with a JSON list on stdout.
 //   text_driver encode MODEL_FOLDER   "text" -> {"ids": [...], "decoded": "..."}
-//   text_driver render                {"template": "...", "variables": {...}} -> {"text": "..."} or {"error":
-//   "..."}
+//   text_driver render                {"template": "...", "variables": {...}} -> {"text": "..."}
+//                                     or {"error": "..."}
 
 #include <nlohmann/json.hpp>
 

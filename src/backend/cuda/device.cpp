@@ -1,5 +1,7 @@
 #include "backend/cuda/device.h"
 
+#include <algorithm>
+
 #include "backend/cuda/memory_ops.h"
 #include "base/error.h"
 
@@ -29,6 +31,8 @@ Device open_device(int index) {
   require(device.capability != 0,
           "this build has no kernels for {} (compute capability {}.{}): build it with ./run", device.name,
           properties.major, properties.minor);
+  // Code for another card keeps to that card's limits, so that running it here tests it.
+  if (device.capability != 90) device.shared_bytes = std::min(device.shared_bytes, kPortableSharedBytes);
   return device;
 }
 

@@ -3,14 +3,14 @@
 // Inside a recorded step a kernel starts before its predecessor ends (dependent launch), so that it can fetch
 // what is already there while it waits. Every kernel keeps three rules:
 //
-//   1. Every block calls wait_for_predecessor() before it ends, so that waiting for one kernel covers all
-//   before.
-//   2. Until then it writes only cache rows that are its own, and reads only weights, the StepView's arrays
-//   and
-//      cache rows of earlier steps.
+//   1. At least one block calls wait_for_predecessor(), so that a wait for one kernel is also a wait for all
+//      before it.
+//   2. Until a block has waited, it writes only cache rows that are its own. It reads only weights, the
+//      StepView's arrays and cache rows of earlier steps.
 //   3. It reads what its predecessors wrote through plain pointers. __restrict__ and __ldg let the compiler
-//   move
-//      a load above the wait.
+//      move a load above the wait.
+//
+// Outside a recording, each kernel starts after its predecessor's end.
 
 #include <cuda_runtime.h>
 

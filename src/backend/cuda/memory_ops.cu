@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// It never releases its successor early, since that may read the tables before it waits.
 __global__ void apply_edits(int32_t* page_tables, const PageTableEdit* edits, int count) {
   wait_for_predecessor();
   const int index = blockIdx.x * kThreads + threadIdx.x;

@@ -144,14 +144,14 @@ __device__ __forceinline__ void multiply_panel(Ring& ring, const Panel& panel, i
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (tile == 0 && slab == 0 && index > 0) oldest.release(lane);
+      if (tile == 0 && slab == 0 && index > 0) oldest.drained().arrive();
     }
     oldest = ring;
     if (slab == slabs - 1) ring.advance();
   }
   cute::warpgroup_wait<0>();
   pin_sums<kRows>(sums);
-  oldest.release(lane);
+  oldest.drained().arrive();
 }
 
 /// A gate's results wait in the output, as bf16, for the same lane to come back with their partners.
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   std::byte* shared = dynamic_shared<std::byte>();
   Ring ring(shared + (0U - shared_address(shared)) % kSwizzleBytes, args.stage_bytes, args.stages, 1,
-            kPanelStrips);
+            2 * kWarpgroup);
   wait_for_predecessor();
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
   const int lane = static_cast<int>(threadIdx.x % kWarp);

@@ -7,8 +7,8 @@
 //   record   the panel's part of one or two slabs: the scales of each strip, then the tiles of each strip
 //   slab     64 columns, which share a scale
 //   strip    32 rows: one warp's share of a panel
-//   tile     half a strip by one slab: the A operands of four mma instructions, 16 pairs of weights in each
-//   lane
+//   tile     half a strip by one slab: the A operands of four mma instructions, which give each lane 16
+//            pairs of weights
 //
 // Lane (g, t) holds rows 4g to 4g + 3 of its strip, the first two in tile 0, so that its results are four
 // neighbours in the output.

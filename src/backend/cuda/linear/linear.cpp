@@ -22,7 +22,6 @@ std::unique_ptr<Linear> load_linear(const Device& device, const LinearSpec& spec
                                     std::span<std::byte> memory) {
   auto linear = std::make_unique<DeviceLinear>();
   linear->input_width = spec.input_width();
-  linear->output_width = spec.output_width();
   linear->gated = spec.gated;
 
   const std::vector<PanelSource> sources = cut_panels(spec);

@@ -11,13 +11,12 @@ namespace bellows::cuda {
 
 struct DeviceLinear final : Linear {
   int input_width = 0;
-  int output_width = 0;
   bool gated = false;
   std::vector<Panel> panels;  // if gated, each of the gate's is followed by its partner
   int blocks = 0;             // of its WorkPlan
   int block_pieces = 0;
 
-  // In device memory, which never changes.
+  // In device memory, which no product writes.
   std::span<const std::byte> memory;
   const Panel* device_panels = nullptr;
   const Piece* pieces = nullptr;

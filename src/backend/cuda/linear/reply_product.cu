@@ -191,7 +191,8 @@ __device__ __forceinline__ void multiply_piece(Ring& ring, const Piece& piece, i
                            stage.data() + tiles + slab * 2 * tile_bytes(kBits),
                            stage.data() + (slab == 0 ? scales[0] : scales[1]), sums);
     }
-    stage.release(lane);
+    __syncwarp();
+    if (lane == 0) stage.drained().arrive();
   }
 }
 
@@ -253,11 +254,11 @@ LookAhead look_ahead(const DeviceLinear* next) {
 
 template <int kGroups>
 void launch_product(const Context& context, int blocks, Arguments args) {
-  // More than half of a multiprocessor's memory. With less, an early launch can put two blocks on one of
-  // them.
-  constexpr int kSmallRingBytes = 116 * 1024;
+  // The ring takes over half of a multiprocessor's memory, or an early launch could put two blocks on one.
+  constexpr int kRoomBytes = 16 * 1024;
+  constexpr int kUsefulRingBytes = 116 * 1024;
   args.ring_bytes = context.device.shared_bytes;
-  if (Build<kGroups>::kLeavesRoom) args.ring_bytes = std::min(args.ring_bytes, kSmallRingBytes);
+  if (Build<kGroups>::kLeavesRoom) args.ring_bytes = std::min(args.ring_bytes - kRoomBytes, kUsefulRingBytes);
   launch(context, reply_product_kernel<kGroups>,
          {dim3(blocks), Build<kGroups>::kThreads, static_cast<size_t>(args.ring_bytes)}, args);
 }

@@ -88,12 +88,6 @@ class Ring {
   __device__ void wait_for_data() const { filled().wait(parity_); }
   [[nodiscard]] __device__ bool has_data() const { return filled().ended(parity_); }
 
-  /// A whole warp calls this when it has read the stage. It counts as one drainer.
-  __device__ void release(int lane) const {
-    __syncwarp();
-    if (lane == 0) drained().arrive();
-  }
-
   __device__ void advance() {
     const bool wrap = stage_ == last_;
     stage_ = wrap ? first_ : stage_ + stage_bytes_;
@@ -122,9 +116,9 @@ inline constexpr int kStreamArrivals = kWarp;
 /// A whole warp calls this to copy data that is read once, in multiples of 16 bytes.
 __device__ __forceinline__ void stream_in(void* shared, const std::byte* global, int bytes, Barrier& filled,
                                           int lane) {
+#if __CUDA_ARCH__ == 900
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#if __CUDA_ARCH__ == 900
   if (lane != 0) return;
   filled.arrive_expecting(bytes);
   asm volatile(
@@ -133,11 +127,9 @@ __device__ __forceinline__ void stream_in(void* shared, const std::byte* global,
       "l"(global), "r"(bytes), "r"(shared_address(&filled)), "l"(policy)
       : "memory");
 #else
+  // No cache policy here: some versions of ptxas miscompile one on cp.async.
   for (int offset = lane * 16; offset < bytes; offset += kWarp * 16) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + offset),
-        "l"(global + offset), "l"(policy)
-        : "memory");
+    copy_async(static_cast<std::byte*>(shared) + offset, global + offset);
   }
   filled.arrive_after_copies();
 #endif

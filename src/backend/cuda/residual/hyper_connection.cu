@@ -171,17 +171,41 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-/// 1 / rms of sum_i weights[i] H_i.
-__device__ __forceinline__ float inverse_rms(const float (&weights)[kStreams], const float* gram,
-                                             const ResidualShape& shape) {
+/// |sum_i weights[i] H_i|^2, from the streams themselves. The whole block calls this.
+__device__ float direct_square(const float (&weights)[kStreams], const float* streams, int width) {
+  __shared__ float warp_sums[kThreads / kWarp];
   float square = 0;
+#pragma unroll 1
+  for (int column = 4 * static_cast<int>(threadIdx.x); column < width; column += kSliceColumns) {
+    float4 sum{};
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) sum = sum + weights[i] * load<float4>(streams + i * width + column);
+    square += dot(sum, sum);
+  }
+  square = warp_sum(square);
+  __syncthreads();  // An earlier call's sums have been read.
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = square;
+  __syncthreads();
+  return (warp_sums[0] + warp_sums[1]) + (warp_sums[2] + warp_sums[3]);
+}
+
+/// 1 / rms of sum_i weights[i] H_i. The whole block calls this, with the same arguments.
+__device__ __forceinline__ float inverse_rms(const float (&weights)[kStreams], const float* gram,
+                                             const float* streams, const ResidualShape& shape) {
+  float square = 0;
+  float magnitude = 0;
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {
 #pragma unroll
-    for (int j = 0; j <= i; ++j)
-      square += (i == j ? 1.0F : 2.0F) * weights[i] * weights[j] * gram[i * (i + 1) / 2 + j];
+    for (int j = 0; j <= i; ++j) {
+      const float term = (i == j ? 1.0F : 2.0F) * weights[i] * weights[j] * gram[i * (i + 1) / 2 + j];
+      square += term;
+      magnitude += fabsf(term);
+    }
   }
-  return rsqrtf(__fdividef(fmaxf(square, 0.0F), static_cast<float>(shape.width)) + shape.norm_eps);
+  // If the weights cancel an outlier that the streams share, what is left of the terms is mostly rounding.
+  if (square < magnitude / 256) square = direct_square(weights, streams, shape.width);
+  return rsqrtf(__fdividef(square, static_cast<float>(shape.width)) + shape.norm_eps);
 }
 
 // Grid: slices, rows.
@@ -215,7 +239,7 @@ __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp
   __syncthreads();
 
   const float* gram = totals + kCoefficients;
-  const float mean_scale = inverse_rms({0.25F, 0.25F, 0.25F, 0.25F}, gram, op.shape);
+  const float mean_scale = inverse_rms({0.25F, 0.25F, 0.25F, 0.25F}, gram, op.streams.row(row), op.shape);
   if (blockIdx.x == 0 && thread < kCoefficients) {
     op.coefficients.row(row)[thread] = fmaf(totals[thread], mean_scale, own_base);
   }
@@ -225,9 +249,10 @@ __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp
     read[i] = fmaf(totals[i], mean_scale, read[i]);
     input = input + read[i] * streams[i];
   }
+  const float scale = inverse_rms(read, gram, op.streams.row(row), op.shape);
   if (!inside) return;
   store(op.input.row(row) + column, input);
-  store_bf16(op.out.row<Bf16>(row) + column, inverse_rms(read, gram, op.shape) * input * gain);
+  store_bf16(op.out.row<Bf16>(row) + column, scale * input * gain);
 }
 
 }  // namespace

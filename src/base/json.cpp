@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <charconv>
+#include <optional>
 #include <unordered_map>
 
 #include "base/error.h"
@@ -88,11 +90,37 @@ class TreeBuilder {
   Json root_;
 };
 
+/// The UTF-16 unit of the \u escape at `at`, or 0 if there is none.
+unsigned escaped_unit(std::string_view text, size_t at) {
+  unsigned unit = 0;
+  if (at + 6 > text.size() || text.substr(at, 2) != "\\u") return 0;
+  const std::string_view digits = text.substr(at + 2, 4);
+  return std::from_chars(digits.begin(), digits.end(), unit, 16).ptr == digits.end() ? unit : 0;
+}
+
+/// A copy with U+FFFD for each half of a surrogate pair that lacks the other, or nothing if there is none.
+/// JavaScript clients send those after cutting a text, and again in every later turn.
+std::optional<std::string> mend_surrogates(std::string_view text) {
+  std::optional<std::string> mended;
+  for (size_t at = text.find('\\'); at != std::string_view::npos; at = text.find('\\', at + 2)) {
+    const unsigned unit = escaped_unit(text, at);
+    if ((unit & 0xf800) != 0xd800) continue;
+    if (unit < 0xdc00 && (escaped_unit(text, at + 6) & 0xfc00) == 0xdc00) {
+      at += 6;
+      continue;
+    }
+    if (!mended) mended.emplace(text);
+    mended->replace(at + 2, 4, "fffd");
+  }
+  return mended;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
   TreeBuilder builder(source);
-  Json::sax_parse(text, &builder);
+  const std::optional<std::string> mended = mend_surrogates(text);
+  Json::sax_parse(mended ? std::string_view(*mended) : text, &builder);
   return builder.take();
 }
 

@@ -137,7 +137,12 @@ void add_shard(const fs::path& file, Checkpoint::Tensors& tensors) {
 
 Checkpoint::Tensors read_indexed_shards(const fs::path& folder, std::string_view index_text) {
   const std::string source = (folder / kShardIndex).string();
-  const Json index = parse_json(index_text, source);
+  Json index;
+  try {
+    index = parse_json(index_text, source);
+  } catch (const Error& error) {
+    fail("{}; download it again", error.what());
+  }
   Checkpoint::Tensors tensors;
   for (const std::string& shard : shard_names(index, source)) {
     require(is_present(folder / shard), "{} is missing; download it, since {} names it",

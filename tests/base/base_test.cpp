@@ -61,6 +61,11 @@ TEST(Json, ReadsAnObjectAsLargeAsAVocabulary) {
   EXPECT_EQ(object.back(), kKeys - 1);
 }
 
+TEST(Json, HalfASurrogatePairBecomesTheReplacementCharacter) {
+  EXPECT_EQ(parse_json(R"("a\ud83d \ude00\ud83d\ud83d\ude00 \\ud83d\ud83d")", "text"),
+            "a\uFFFD \uFFFD\uFFFD\U0001F600 \\ud83d\uFFFD");
+}
+
 TEST(Json, LimitsNesting) {
   EXPECT_EQ(parse_json(nested_arrays(kMaxJsonDepth), "body").dump(), nested_arrays(kMaxJsonDepth));
   EXPECT_THAT([] { parse_json(nested_arrays(kMaxJsonDepth + 1), "body"); },
@@ -71,7 +76,7 @@ TEST(Json, LimitsNesting) {
 TEST(Json, RefusesWhatIsNotJson) {
   using std::string_view_literals::operator""sv;
   for (const auto text :
-       {""sv, "{"sv, "[1,]"sv, "{} {}"sv, "NaN"sv, "1e999"sv, "\"\xff\""sv, R"("\ud800")"sv}) {
+       {""sv, "{"sv, "[1,]"sv, "{} {}"sv, "NaN"sv, "1e999"sv, "\"\xff\""sv, R"("\ud80")"sv}) {
     EXPECT_THAT([&] { parse_json(text, "body"); }, throws_error("body is not valid JSON")) << text;
   }
 }

@@ -200,6 +200,21 @@ class ResidualOp : public OpTest {
     }
   }
 
+  void expect_boundary_formula(const Inputs& in, const Variant& variant, RowClass row_class) {
+    SCOPED_TRACE(testing::Message() << variant.streams << " streams, place "
+                                    << static_cast<int>(variant.place) << ", Engram " << variant.engram);
+    const Results expected = boundary_formula(in, variant);
+    const Results actual = run_boundary(in, variant, row_class);
+    if (variant.hyper()) {
+      EXPECT_TRUE(within(actual.streams, expected.streams, kFloat32));
+    }
+    if (variant.has_next()) {
+      EXPECT_TRUE(within(actual.coefficients, expected.coefficients, kFloat32));
+    }
+    EXPECT_TRUE(within(actual.input, expected.input, kFloat32));
+    EXPECT_TRUE(within(actual.out, expected.out, operand_tolerance()));
+  }
+
   /// Each of `counts` is a step of the last rows.
   void expect_row_invariance(const Inputs& in, RowClass row_class, const std::vector<int>& counts) {
     const Variant variant{kStreams, Place::Middle, true};
@@ -231,21 +246,6 @@ class ResidualOp : public OpTest {
     }
     EXPECT_TRUE(within(run_norm(in, addend, row_class), expected, operand_tolerance()))
         << "addend " << addend;
-  }
-
-  void expect_boundary_formula(const Inputs& in, const Variant& variant, RowClass row_class) {
-    SCOPED_TRACE(testing::Message() << variant.streams << " streams, place "
-                                    << static_cast<int>(variant.place) << ", Engram " << variant.engram);
-    const Results expected = boundary_formula(in, variant);
-    const Results actual = run_boundary(in, variant, row_class);
-    if (variant.hyper()) {
-      EXPECT_TRUE(within(actual.streams, expected.streams, kFloat32));
-    }
-    if (variant.has_next()) {
-      EXPECT_TRUE(within(actual.coefficients, expected.coefficients, kFloat32));
-    }
-    EXPECT_TRUE(within(actual.input, expected.input, kFloat32));
-    EXPECT_TRUE(within(actual.out, expected.out, operand_tolerance()));
   }
 };
 

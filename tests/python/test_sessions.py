@@ -17,13 +17,17 @@ FILLER = " ".join(f"{line}." for line in STORY.split(". ") if line.startswith(("
 
 
 def opening(number):
-    """Both facts end up outside the window. Pins are recalled from block means, codes from the dense layer."""
+    """Both facts lie outside the window. Pins are recalled from block means, codes from dense rows."""
     facts = f"The pin for Henry is {number}. The code for Alice is {number + 1111}."
     return [{"role": "user", "content": f"{facts} {FILLER} {FILLER}"}]
 
 
 def follow_up(number, question):
-    return [*opening(number), {"role": "assistant", "content": "Noted."}, {"role": "user", "content": question}]
+    return [
+        *opening(number),
+        {"role": "assistant", "content": "Noted."},
+        {"role": "user", "content": question},
+    ]
 
 
 def chat(server, messages):
@@ -72,7 +76,17 @@ def test_damaged_files_cost_only_the_reuse(serve, pocket, tmp_path):
 
 def test_an_unusable_folder_is_refused_before_loading(bellows, device, pocket, tmp_path):
     (tmp_path / "file").touch()
-    command = [bellows, "serve", pocket, "--device", device, "--port", "0", "--session-dir", tmp_path / "file"]
+    command = [
+        bellows,
+        "serve",
+        pocket,
+        "--device",
+        device,
+        "--port",
+        "0",
+        "--session-dir",
+        tmp_path / "file",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert result.returncode == 1
     assert result.stderr.rstrip().endswith("choose another --session-dir")

@@ -40,7 +40,7 @@ struct Section {
   /// A reader that does not know the type may ignore the section, instead of the file.
   static constexpr uint16_t kOptional = 1;
 
-  SectionType type{};
+  SectionType type = SectionType::Key;
   Element element{};
   uint16_t flags = 0;
   uint32_t layer = 0;

@@ -36,7 +36,7 @@ TEST_F(SessionFolder, AFollowUpWritesOnlyItsNewRows) {
   Sessions sessions(model, path);
   sessions.save(turns[1]);
   EXPECT_EQ(files_in(path, ".rows").size(), 3);
-  EXPECT_NEAR(bytes_in(path, ".rows") - history_bytes, history_bytes * 40 / 4200, 400);
+  EXPECT_NEAR(bytes_in(path, ".rows") - history_bytes, history_bytes * 40.0 / 4200, 400);
   EXPECT_TRUE(rows_of(sessions.load(turns[1]->tokens())) == rows_of(turns[1]));
 }
 

@@ -76,11 +76,12 @@ void ConversationStore::settle(Point point) {
   if (!entry.point) erase(entry);
 }
 
-ConversationStore::Point ConversationStore::evict() {
+ConversationStore::Point ConversationStore::evict(const std::function<bool(const SavedPoint&)>& goes_last) {
   if (entries_.empty()) return nullptr;
   measure_descendants();
-  Entry& least =
-      **std::ranges::min_element(entries_, {}, [this](const auto& entry) { return worth(*entry); });
+  Entry& least = **std::ranges::min_element(entries_, {}, [&](const auto& entry) {
+    return std::pair(goes_last && entry->point && goes_last(*entry->point), worth(*entry));
+  });
   if (&least == proposed_) return nullptr;
   Point point = std::move(least.point);
   erase(least);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -50,7 +51,8 @@ class ConversationStore {
   void settle(Point point);
 
   /// Takes out the point that is worth least. Null if there is none, or if the proposed one is worth less.
-  Point evict();
+  /// Points that pass `goes_last` stay for as long as there are others.
+  Point evict(const std::function<bool(const SavedPoint&)>& goes_last = {});
 
   [[nodiscard]] int size() const { return static_cast<int>(entries_.size()); }
 

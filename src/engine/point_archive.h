@@ -34,6 +34,8 @@ class PointArchive {
   /// Starts to write a point, unless it is there already, and holds on to it until it is written. The key has
   /// the point's length, and lasts only for the call.
   virtual void keep(PrefixKey key, std::shared_ptr<const SavedPoint> point) = 0;
+  /// Whether it still holds on to the point.
+  [[nodiscard]] virtual bool has_yet_to_write(const SavedPoint& point) const = 0;
 
   /// The length of the longest point whose key starts `key` or equals it, or 0. Reads no file.
   [[nodiscard]] virtual int longest_prefix(PrefixKey key) const = 0;

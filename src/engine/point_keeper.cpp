@@ -124,7 +124,10 @@ PointKeeper::Point PointKeeper::enter(PrefixKey key, PointLabel label, const std
 }
 
 bool PointKeeper::drop_point() {
-  const Point point = store_.evict();
+  // The archive makes room at the cost of what it can bring back. By worth alone, a write could drop the very
+  // conversation that it is to save.
+  const Point point = store_.evict(
+      [this](const SavedPoint& each) { return in_archive_call_ && archive_->has_yet_to_write(each); });
   if (point && archive_ != nullptr) archive_->abandon(*point);
   return point != nullptr;
 }

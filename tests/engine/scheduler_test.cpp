@@ -36,6 +36,7 @@ class SlowArchive final : public PointArchive {
     return std::make_unique<Load>(*this, nullptr);
   }
 
+  [[nodiscard]] bool has_yet_to_write(const SavedPoint& /*point*/) const override { return false; }
   bool advance() override { return false; }
   void abandon(const SavedPoint& /*point*/) override { ADD_FAILURE() << "memory is not short"; }
 
@@ -57,6 +58,24 @@ class SlowArchive final : public PointArchive {
   };
 
   std::map<std::vector<Token>, std::shared_ptr<const SavedPoint>> points_;
+};
+
+/// Has written only the long points, and takes the whole host once the test lets it.
+class GreedyArchive final : public PointArchive {
+ public:
+  static constexpr int kLong = 100;
+
+  void keep(PrefixKey /*key*/, std::shared_ptr<const SavedPoint> /*point*/) override {}
+  [[nodiscard]] bool has_yet_to_write(const SavedPoint& point) const override {
+    return point.position() < kLong;
+  }
+  [[nodiscard]] int longest_prefix(PrefixKey /*key*/) const override { return 0; }
+  std::unique_ptr<PointLoad> load(PrefixKey /*key*/) override { return nullptr; }
+  bool advance() override { return pool != nullptr && !pool->make_host_room(pool->host().size()); }
+  void abandon(const SavedPoint& point) override { dropped.push_back(point.position()); }
+
+  CachePool* pool = nullptr;
+  std::vector<int> dropped;
 };
 
 class Scheduling : public OnEachBackend {
@@ -287,6 +306,21 @@ TEST_P(Scheduling, ALoadFromTheArchiveHoldsUpOnlyItsOwnRequestsAndMayFail) {
     EXPECT_EQ(twin->tokens, first.tokens);
   }
   restart({});
+}
+
+TEST_P(Scheduling, TheArchiveMakesRoomAtTheCostOfWhatItHasWritten) {
+  start({.host_frames = room_for_points(8)});
+  GreedyArchive archive;
+  restart({.archive = &archive});
+  alone(sampled_request(140, 1, 1));
+  alone(sampled_request(20, 1, 2));
+  archive.pool = &model().pool();
+  run_steps(1);
+  restart({});
+
+  ASSERT_GE(archive.dropped.size(), 2);
+  EXPECT_GT(archive.dropped.front(), GreedyArchive::kLong);
+  EXPECT_LT(archive.dropped.back(), GreedyArchive::kLong) << "though the longer prompt is worth more";
 }
 
 TEST_P(Scheduling, RandomArrivalsAndCancellationsInASmallPoolChangeNoToken) {

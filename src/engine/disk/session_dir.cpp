@@ -122,6 +122,11 @@ void SessionDir::keep(PrefixKey key, std::shared_ptr<const SavedPoint> point) {
   if (waiting_.size() > kMaxWaiting) waiting_.pop_front();
 }
 
+bool SessionDir::has_yet_to_write(const SavedPoint& point) const {
+  return (rows_being_written_ && rows_being_written_->point().get() == &point) ||
+         std::ranges::any_of(waiting_, [&](const Waiting& other) { return other.point.get() == &point; });
+}
+
 std::unique_ptr<PointLoad> SessionDir::load(PrefixKey key) { return std::make_unique<Load>(*this, key); }
 
 bool SessionDir::advance() {

@@ -22,6 +22,7 @@ class SessionDir final : public PointArchive {
   SessionDir& operator=(const SessionDir&) = delete;
 
   void keep(PrefixKey key, std::shared_ptr<const SavedPoint> point) override;
+  [[nodiscard]] bool has_yet_to_write(const SavedPoint& point) const override;
   [[nodiscard]] int longest_prefix(PrefixKey key) const override { return folder_.longest_prefix(key); }
   [[nodiscard]] std::unique_ptr<PointLoad> load(PrefixKey key) override;
   bool advance() override;

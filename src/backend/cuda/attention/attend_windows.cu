@@ -10,7 +10,6 @@
 #include "backend/cuda/attention/cached_vectors.cuh"
 #include "backend/cuda/attention/parts.h"
 #include "backend/cuda/launch.cuh"
-#include "backend/cuda/linear/ring.cuh"
 
 namespace bellows::cuda {
 namespace {
@@ -77,17 +76,17 @@ class WarpAttention {
     }
   }
 
-  /// Calls `between` between the two products.
+  /// Calls `between` while the first product is under way.
   template <typename Action>
   __device__ __forceinline__ void add_tile(const Tile<kDim>& tile, int first_key, int window, float scale,
                                            const Action& between) {
     Scores scores = {};
     score(scores, tile);
+    between();
     if (first_key + kTileKeys - 1 > positions_[0] || positions_[1] - first_key >= window) {
       hide(scores, first_key, window);
     }
     weigh(scores, scale);
-    between();
     add_values(scores, tile);
   }
 
@@ -189,63 +188,22 @@ class WarpAttention {
   int positions_[2];
 };
 
-/// The tiles in shared memory. bf16 tiles arrive behind the threads and have barriers of their own, so warps
-/// may drift apart, and one's softmax then hides behind another's products. The threads store int8 tiles
-/// themselves, and simply meet once for each.
-template <int kDim, CacheFormat kFormat>
-struct Stages {
-  static constexpr bool kDrifting = kFormat == CacheFormat::Native;
-
-  Tile<kDim> tiles[kStages];
-  Barrier filled[kStages];
-  Barrier drained[kStages];
-
-  __device__ __forceinline__ void init() {
-    if (threadIdx.x < kStages) {
-      filled[threadIdx.x].init(kThreads);
-      drained[threadIdx.x].init(kWarps);
-    }
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ void wait_for_room(int stage, int parity) {
-    if constexpr (kDrifting) drained[stage].wait(parity);
-  }
-
-  __device__ __forceinline__ void end_filling(int stage) {
-    if constexpr (kDrifting) filled[stage].arrive_after_copies();
-  }
-
-  __device__ __forceinline__ void wait_for_tile(int stage, int parity) {
-    if constexpr (kDrifting) {
-      filled[stage].wait(parity);
-    } else {
-      __syncthreads();
-    }
-  }
-
-  __device__ __forceinline__ void end_reading(int stage) {
-    __syncwarp();
-    if (kDrifting && lane() == 0) drained[stage].arrive();
-  }
-};
-
 /// Copies the thread's share of the tile at `first_key`. Rows outside [begin, end) become zeros: a weight of
 /// 0 would not hide NaN.
 template <int kDim, CacheFormat kFormat>
 __device__ __forceinline__ void fill_stage(int stage, const StepView& step, const AttentionOp& op,
                                            const Queries& queries, int first_key, int begin, int end) {
   static_assert(kThreads == kTileKeys * kLanesPerVector);
-  auto& stages = *dynamic_shared<Stages<kDim, kFormat>>();
+  Tile<kDim>& tile = dynamic_shared<Tile<kDim>>()[stage];
   const int row = static_cast<int>(threadIdx.x) / kLanesPerVector;
   const int key = min(max(first_key + row, begin), end - 1);
   const std::byte* from = step.cache_row<std::byte>(queries.span, op.cache.tokens, key);
 #pragma unroll
   for (int part = 0; part < 2; ++part) {
-    copy_vector<kDim, kFormat>(&stages.tiles[stage][row][part * kDim], from, 2 * queries.kv_head + part,
+    copy_vector<kDim, kFormat>(&tile[row][part * kDim], from, 2 * queries.kv_head + part,
                                2 * op.shape.kv_heads, key == first_key + row);
   }
-  stages.end_filling(stage);
+  commit_copies();
 }
 
 /// The grid is (key heads, blocks of queries, sequences). Later queries have more keys, so they go first.
@@ -261,8 +219,6 @@ __global__ void __launch_bounds__(kThreads)
   const int end = queries[first_query + kBlockQueries - 1].position + 1;
   const int origin = begin / kTileKeys * kTileKeys;
 
-  auto& stages = *dynamic_shared<Stages<kDim, kFormat>>();
-  stages.init();
   const auto fill = [&](int stage, int first_key) {
     fill_stage<kDim, kFormat>(stage, step, op, queries, first_key, begin, end);
   };
@@ -275,21 +231,14 @@ __global__ void __launch_bounds__(kThreads)
 
   const int window = op.shape.sparse() ? op.shape.window : INT_MAX;
   int stage = 0;
-  int parity = 0;
   for (int first_key = origin; first_key < end; first_key += kTileKeys) {
-    stages.wait_for_tile(stage, parity);
-    attention.add_tile(stages.tiles[stage], first_key, window, scale, [&] {
-      const int previous = stage == 0 ? kStages - 1 : stage - 1;
-      stages.wait_for_room(previous, stage == 0 ? parity ^ 1 : parity);
-      fill(previous, first_key + (kStages - 1) * kTileKeys);
+    wait_for_copies<kStages - 2>();
+    __syncthreads();  // this tile is there, and the last one is finished with
+    attention.add_tile(dynamic_shared<Tile<kDim>>()[stage], first_key, window, scale, [&] {
+      fill(stage == 0 ? kStages - 1 : stage - 1, first_key + (kStages - 1) * kTileKeys);
     });
-    stages.end_reading(stage);
-    if (++stage == kStages) {
-      stage = 0;
-      parity ^= 1;
-    }
+    stage = stage == kStages - 1 ? 0 : stage + 1;
   }
-  commit_copies();
   wait_for_copies<0>();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -309,8 +258,8 @@ void attend_windows(const Context& context, const StepView& step, const Attentio
   const int most_queries = most_rows * (op.shape.heads / op.shape.kv_heads);
   const dim3 blocks(op.shape.kv_heads, ceil_div(most_queries, kBlockQueries), step.sequences);
   with_cache_type(op, [&]<int kDim, CacheFormat kFormat>() {
-    static_assert(sizeof(Stages<kDim, kFormat>) <= kPortableSharedBytes);
-    launch(context, window_kernel<kDim, kFormat>, {blocks, dim3(kThreads), sizeof(Stages<kDim, kFormat>)},
+    static_assert(kStages * sizeof(Tile<kDim>) <= kPortableSharedBytes);
+    launch(context, window_kernel<kDim, kFormat>, {blocks, dim3(kThreads), kStages * sizeof(Tile<kDim>)},
            step, op, far, score_scale(op.shape));
   });
 }

@@ -18,7 +18,9 @@ namespace fs = std::filesystem;
 constexpr int64_t kNanoseconds = 1'000'000'000;
 
 void check(bool succeeded) {
-  if (!succeeded) fail("{}", errno_message());
+  if (succeeded) return;
+  if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) throw Shortage(errno_message());
+  throw Error(errno_message());
 }
 
 void make_private_folders(const fs::path& folder) {

@@ -7,9 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/file_descriptor.h"
 
 namespace bellows::disk {
+
+/// A failure that says nothing about the file: descriptors or memory ran out.
+class Shortage : public Error {
+ public:
+  using Error::Error;
+};
 
 /// An open regular file. Any thread may use it, and every failure is thrown as Error.
 class File {

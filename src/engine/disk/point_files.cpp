@@ -142,6 +142,8 @@ template <typename Use>
 void with_file(const Folder& folder, const Source& source, const Use& use) {
   try {
     use(folder.open(file_name(source.name, source.suffix)));
+  } catch (const Shortage&) {
+    throw;
   } catch (const Error& error) {
     throw BadFile(source.name, error.what());
   }

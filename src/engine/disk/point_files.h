@@ -40,7 +40,7 @@ class PointFiles {
   /// Throws like read_table().
   void check_segment(const Digest& name) const;
 
-  /// Fills every row, or throws BadFile.
+  /// Fills every row, or throws BadFile or Shortage.
   void read_rows(const StoredPoint& point, const RowLoan& rows) const;
   /// Brings the files into the page cache, as far as they can be read.
   void prefetch(std::span<const std::string> files, const std::stop_token& stop) const;

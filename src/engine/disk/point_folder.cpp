@@ -190,6 +190,12 @@ bool PointFolder::load(PrefixKey key, const RowLoan& rows) {
   } catch (const BadFile& bad) {
     drop_bad_file(point, bad);
     return false;
+  } catch (const Shortage& shortage) {
+    // The files stay. Forgetting the point keeps the request from asking for it again and again.
+    log_warning("Cannot read a conversation of {} tokens: {}", key.size(), shortage.what());
+    const std::scoped_lock lock(mutex_);
+    catalog_.remove(point.name);
+    return false;
   } catch (const RowLoan::Recalled&) {
     return false;
   }

@@ -230,6 +230,23 @@ TEST_F(SessionFolder, AFullDiskCostsOnlyTheSaving) {
   for (const Point& point : points) EXPECT_NE(sessions.load(point->tokens()), nullptr);
 }
 
+TEST_F(SessionFolder, RunningOutOfDescriptorsDeletesNothing) {
+  const Point point = conversation(1);
+  Sessions sessions(model, path);
+  sessions.save(point);
+  const auto before = files_in(path);
+
+  rlimit usual{};
+  ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &usual), 0);
+  const rlimit none{0, usual.rlim_max};
+  ::setrlimit(RLIMIT_NOFILE, &none);
+  const bool loaded = sessions.load(point->tokens()) != nullptr;
+  ::setrlimit(RLIMIT_NOFILE, &usual);
+
+  EXPECT_FALSE(loaded);
+  EXPECT_EQ(files_in(path), before);
+}
+
 TEST_F(SessionFolder, GivesMemoryBackInTheMiddleOfAWrite) {
   Sessions sessions(model, path);
   for (int trial = 0; trial < 10; ++trial) {

@@ -132,3 +132,37 @@ def test_a_kill_during_a_save_never_yields_a_wrong_reply(bellows, device, serve,
 
     assert torn > 0, "no kill landed within a save"
     assert resumed > 0, "no kill came after a point was complete"
+
+
+def test_tiers_a_small_host_and_a_restart_under_concurrent_requests(bellows, device, serve, pocket, tmp_path):
+    shape = ["--ctx", "2048", "--max-batch", "3", "--prefill-chunk", "64"]
+
+    def plan(*flags):
+        command = [bellows, "plan", pocket, "--device", device, "--json", *shape, *flags]
+        return json.loads(subprocess.run(command, capture_output=True, timeout=60, check=True).stdout)
+
+    # The budget falls just short of one resident context, and the host holds only a few points.
+    alone = plan("--max-batch", "1")
+    host = alone["host_bytes"] - alone["parts"]["saved_points"]["host_bytes"] + 24 * 2**20
+    limits = ["--budget-gib", str(alone["gpu_bytes"] / 2**30), "--host-gib", str(host / 2**30)]
+    assert plan(*limits)["tiered"]
+
+    def recall(server, number):
+        facts = f"The pin for Henry is {number}. " + " ".join([FILLER] * 8)
+        history = [{"role": "user", "content": facts}, {"role": "assistant", "content": "Noted."}]
+        assert chat(server, history[:1])[0] == "Noted."
+        pin, length, cached = chat(
+            server, [*history, {"role": "user", "content": "What is the pin for Henry?"}]
+        )
+        assert pin == f"The pin for Henry is {number}."
+        assert length > 900
+        return cached
+
+    for restarted in (False, True):
+        with (
+            serve(pocket, *shape, *limits, "--session-dir", tmp_path) as server,
+            ThreadPoolExecutor() as pool,
+        ):
+            assert any(list(pool.map(recall, [server] * 4, (4821, 7302, 1594, 6067))))
+            assert ("from disk" in server.log) or not restarted
+            assert "Internal error" not in server.log

@@ -14,6 +14,19 @@ namespace bellows::cuda {
 
 inline constexpr int kGroupRows = 8;  // input rows in one mma
 
+// Stores that other multiprocessors may read with load_fresh while they happen.
+
+__device__ __forceinline__ void publish(float* global, float4 value) {
+  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(global), "f"(value.x), "f"(value.y),
+               "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void publish(float* global, float2 value) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1,%2};" ::"l"(global), "f"(value.x), "f"(value.y)
+               : "memory");
+}
+
 struct ReplyOut {
   ProductOut out;
   float* slots;  // [slot, row, kPanelRows]
@@ -41,10 +54,10 @@ __device__ __forceinline__ void write_piece(const ReplyOut& to, const Piece& pie
     const float4 values = scales * lane_sums(sums[i / 2][0], sums[i / 2][kTiles - 1], i % 2);
     if (first_row + row >= to.rows) continue;
     if constexpr (kTiles == 2) {
-      __stcg(reinterpret_cast<float4*>(out + row * stride), values);
+      publish(out + row * stride, values);
     } else {
-      __stcg(reinterpret_cast<float2*>(out + row * stride),
-             panel_row == vector_row ? float2{values.x, values.y} : float2{values.z, values.w});
+      publish(out + row * stride,
+              panel_row == vector_row ? float2{values.x, values.y} : float2{values.z, values.w});
     }
   }
 }

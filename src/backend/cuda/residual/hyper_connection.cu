@@ -52,7 +52,7 @@ __device__ Mix make_mix(const float* coefficients, int sinkhorn_rounds) {
   }
   for (int round = 0; round < sinkhorn_rounds; ++round) {
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) normalise(m[i][0], m[i][1], m[i][2], m[i][3]);
+    for (auto& row : m) normalise(row[0], row[1], row[2], row[3]);
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) normalise(m[0][j], m[1][j], m[2][j], m[3][j]);
   }

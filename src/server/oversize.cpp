@@ -52,6 +52,7 @@ void refuse_oversize(std::string_view raw_prompt, const ChatService& service) {
 // Earlier reasoning and outer white space are left out, since a template may drop them.
 void refuse_oversize(const ChatRequest& chat, const ChatService& service) {
   std::vector<std::string_view> texts;
+  texts.reserve(chat.messages.size());
   for (const ChatMessage& message : chat.messages) texts.push_back(trim(message.content));
   check(texts, service);
 }

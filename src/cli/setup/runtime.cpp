@@ -30,7 +30,8 @@ void warm_up_prompts(DeviceModel& model) {
   Sequence sequence(model.pool());
   Batch batch;
   batch.reset(RowClass::Prompt);
-  batch.add(sequence, std::vector<Token>(std::min(model.limits().prompt_rows, model.limits().context)));
+  const int rows = std::min({model.limits().prompt_rows, model.limits().context, sequence.rows_in_view()});
+  batch.add(sequence, std::vector<Token>(rows));
   model.run(batch);
   model.synchronize();
 }

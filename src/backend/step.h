@@ -37,7 +37,7 @@ struct SequenceSpan {
   int32_t first_row = 0;
   int32_t rows = 0;      // 0 in padding, and in a span that only folds its pending rows
   int32_t position = 0;  // the cache index of its first row: how many rows have been committed
-  int32_t pending = 0;   // the committed rows of its last reply step, which the recurrent state still lacks
+  int32_t pending = 0;   // its last committed reply rows, which the stored recurrent state still lacks
   int32_t table = 0;     // where its page table starts in StepView::page_tables
 };
 

@@ -18,7 +18,7 @@ class Sequence {
   [[nodiscard]] int position() const { return pages_.position(); }
 
   /// Accepts the first `rows` rows of its last step: all of a prompt step, or any prefix of a reply step.
-  /// This only counts them. The next step folds them into the recurrent state and overwrites the rest.
+  /// This only counts them. Later steps fold them into the recurrent state and overwrite the rest.
   void commit(int rows);
 
   /// What a key budget goes by. It must not change once there are rows beyond the budget to run.

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "arch/engram_hash.h"
+#include "backend/ops/delta_rule.h"
 #include "memory/retrieval_buffers.h"
 
 namespace bellows {
@@ -80,8 +80,9 @@ void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) {
     inputs.spans[index] = {.first_row = row,
                            .rows = rows,
                            .position = sequence->position(),
-                           .pending = std::exchange(sequence->pending_, 0),
+                           .pending = sequence->pending_,
                            .table = sequence->pages_.first_entry()};
+    sequence->pending_ = DeltaCache::rows_left_pending(batch.row_class, inputs.spans[index]);
     sequence->uncommitted_ = rows;
     sequence->last_class_ = batch.row_class;
     sequence->tokens_.resize(sequence->position());

@@ -31,11 +31,12 @@ class StreamPlacer {
   LayerCache operator()(const DeltaRule& mixer) {
     const DeltaShape& shape = mixer.shape;
     const int head_bytes = shape.head_dim * kFloatBytes;
-    DeltaCache cache{.log_rows = layout_.limits.reply_rows_per_sequence};
+    DeltaCache cache{.step_rows = layout_.limits.reply_rows_per_sequence};
     cache.state = place(StreamKind::State, Retention::Fixed, shape.value_heads, shape.head_dim * head_bytes);
     cache.conv =
         place(StreamKind::Conv, Retention::Fixed, shape.conv_heads(), cache.conv_ring() * head_bytes);
-    cache.log = place(StreamKind::Log, Retention::Fixed, shape.value_heads, cache.log_rows * 3 * head_bytes);
+    cache.log =
+        place(StreamKind::Log, Retention::Fixed, shape.value_heads, cache.log_rows() * 3 * head_bytes);
     return cache;
   }
 

@@ -73,11 +73,11 @@ void run_head(const DeltaProblem& problem, const Values& rows, int head, Values&
   }
 }
 
-StepLimits limits_for(const DeltaProblem& problem, int prompt_rows, int log_rows) {
+StepLimits limits_for(const DeltaProblem& problem, int prompt_rows, int step_rows) {
   const auto sequences = static_cast<int>(problem.projected.size());
   return {.prompt_rows = prompt_rows,
           .reply_rows = kMaxReplyRows,
-          .reply_rows_per_sequence = log_rows,
+          .reply_rows_per_sequence = step_rows,
           .sequences = sequences};
 }
 
@@ -125,10 +125,10 @@ Values DeltaProblem::ungated(Values outputs) const {
   return outputs;
 }
 
-Mixer::Mixer(Rig& rig, const DeltaProblem& problem, int prompt_rows, int log_rows)
+Mixer::Mixer(Rig& rig, const DeltaProblem& problem, int prompt_rows, int step_rows)
     : rig_(rig),
       problem_(problem),
-      limits_(limits_for(problem, prompt_rows, log_rows)),
+      limits_(limits_for(problem, prompt_rows, step_rows)),
       pages_(rig, problem.shape, limits_),
       sequences_(problem.projected.size()) {
   const int rows = std::max(prompt_rows, limits_.reply_rows);
@@ -201,7 +201,10 @@ void Mixer::commit(const std::vector<Turn>& turns, RowClass row_class) {
   int first_row = 0;
   for (const Turn& turn : turns) {
     sequences_[turn.sequence].outputs.append(out.slice(first_row, turn.rows));
-    sequences_[turn.sequence].pending = row_class == RowClass::Reply ? turn.rows : 0;
+    int& pending = sequences_[turn.sequence].pending;
+    pending =
+        DeltaCache::rows_left_pending(row_class, {.rows = turn.rows + turn.rejected, .pending = pending});
+    if (row_class == RowClass::Reply) pending += turn.rows;
     first_row += turn.rows + turn.rejected;
   }
 }

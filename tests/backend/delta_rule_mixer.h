@@ -38,7 +38,7 @@ struct Turn {
 
 class Mixer {
  public:
-  Mixer(Rig& rig, const DeltaProblem& problem, int prompt_rows, int log_rows = kMaxReplyRowsPerSequence);
+  Mixer(Rig& rig, const DeltaProblem& problem, int prompt_rows, int step_rows = kMaxReplyRowsPerSequence);
 
   void prompt(const std::vector<Turn>& turns);
   void reply(const std::vector<Turn>& turns, Padding padding = {});

@@ -193,6 +193,24 @@ TEST_P(DeltaRule, ReplyBitsDependOnlyOnTheSequence) {
   }
 }
 
+TEST_P(DeltaRule, RowsThatGatherInTheLogGiveTheBitsOfRowsStoredAtOnce) {
+  const DeltaProblem problem(kWideHeads, {30});
+  Mixer stored(fast(), problem, 8);
+  Mixer gathered(fast(), problem, 8);
+  // Every count of pending rows meets a rejected row, and then a prompt.
+  for (int replies = 1; replies <= DeltaCache::kGatheredRows + 1; ++replies) {
+    for (int i = 0; i < replies; ++i) {
+      stored.reply({{0, 1}});
+      stored.reply({{0, 0}});
+      gathered.reply({{0, 0, 1}});
+      gathered.reply({{0, 1}});
+    }
+    for (Mixer* mixer : {&stored, &gathered}) mixer->prompt({{0, 3}});
+  }
+  EXPECT_TRUE(same_bits(gathered.outputs(), stored.outputs()));
+  EXPECT_TRUE(same_bits(gathered.state(0), stored.state(0)));
+}
+
 TEST_P(DeltaRule, PromptBitsSurviveAlignedCutsAndNeighbours) {
   for (const DeltaShape& shape : {kTinyHeadDecay, kWideHeads}) {
     SCOPED_TRACE(describe(shape));

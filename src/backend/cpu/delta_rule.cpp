@@ -133,22 +133,25 @@ void run_head(const Arithmetic& math, const StepView& step, const DeltaRuleOp& o
   const std::span state(step.cache_row<float>(span, op.cache.state, head), static_cast<size_t>(dim) * dim);
   auto* log = step.cache_row<float>(span, op.cache.log, head);
 
-  const Recurrence stored(math, op, head, state.data());
   if (span.position == span.pending) std::ranges::fill(state, 0);  // the stored state is that of position 0
-  for (int index = 0; index < span.pending; ++index) stored.fold({log, index, dim});
-
-  const auto run_rows = [&](const Recurrence& recurrence, float* updates, int kept) {
-    for (int index = 0; index < span.rows; ++index) {
-      const int row = span.first_row + index;
-      recurrence.advance(row, activated.row(row), {updates, index % kept, dim});
-    }
+  const auto fold_pending = [&](const Recurrence& recurrence) {
+    for (int index = 0; index < span.pending; ++index) recurrence.fold({log, index, dim});
   };
+  const auto advance = [&](const Recurrence& recurrence, int index, const Update& update) {
+    recurrence.advance(span.first_row + index, activated.row(span.first_row + index), update);
+  };
+
+  const Recurrence stored(math, op, head, state.data());
+  const int left = DeltaCache::rows_left_pending(step.row_class, span);
+  if (left == 0) fold_pending(stored);
   if (step.row_class == RowClass::Prompt) {
     std::vector<float> update(static_cast<size_t>(dim) * 3);
-    run_rows(stored, update.data(), 1);
+    for (int index = 0; index < span.rows; ++index) advance(stored, index, {update.data(), 0, dim});
   } else {
     std::vector<float> copy(state.begin(), state.end());
-    run_rows({math, op, head, copy.data()}, log, op.cache.log_rows);
+    const Recurrence passing(math, op, head, copy.data());
+    if (left > 0) fold_pending(passing);
+    for (int index = 0; index < span.rows; ++index) advance(passing, index, {log, left + index, dim});
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "arch/shapes.h"
 #include "backend/step.h"
 
@@ -21,11 +23,22 @@ struct DeltaCache {
   Stream state;
   /// Row h is the last inputs of convolution head h, [conv_ring, head_dim]; position p is at p % conv_ring.
   Stream conv;
-  /// Row n is value head n's log of the last reply step, [log_rows, 3, head_dim]: decay, k and u of each row.
+  /// Row n is value head n's log, [log_rows, 3, head_dim]: decay, k and u of each pending row.
   Stream log;
-  int log_rows = 1;  // StepLimits::reply_rows_per_sequence
+  int step_rows = 1;  // StepLimits::reply_rows_per_sequence
 
-  [[nodiscard]] constexpr int conv_ring() const { return log_rows + DeltaShape::kConvTaps - 1; }
+  /// Storing S costs as much as reading it, so short reply steps let up to this many rows gather in the log.
+  static constexpr int kGatheredRows = 4;
+
+  [[nodiscard]] constexpr int log_rows() const { return std::max(step_rows, +kGatheredRows); }
+  [[nodiscard]] constexpr int conv_ring() const { return step_rows + DeltaShape::kConvTaps - 1; }
+
+  /// How many of the span's pending rows are still in the log after its step: all or none.
+  static constexpr int rows_left_pending(RowClass row_class, const SequenceSpan& span) {
+    const bool gathers =
+        row_class == RowClass::Reply && span.rows > 0 && span.pending + span.rows <= kGatheredRows;
+    return gathers ? span.pending : 0;
+  }
 };
 
 /// The whole mixer between its two projections. For each row and value head, in order of position:
@@ -37,9 +50,9 @@ struct DeltaCache {
 ///   S = S diag(decay);  u = sigmoid(beta) (v - S k);  S += u k^T
 ///   out = N(S q; norm) silu(z)
 ///
-/// First the span's pending rows are folded from the log into the stored S, to the same bits as the pass that
-/// logged them. Prompt rows then advance the stored S. Reply rows leave it alone and replace the log, so a
-/// row that is not committed needs no undo.
+/// First the span's pending rows are folded from the log into S, to the same bits as the pass that logged
+/// them. That S is stored unless they are left pending. Prompt rows then advance the stored S. Reply rows
+/// only join the log, so a row that is not committed needs no undo.
 struct DeltaRuleOp {
   DeltaShape shape;
   DeltaWeights weights;

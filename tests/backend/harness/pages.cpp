@@ -60,11 +60,11 @@ std::vector<StreamShape> attention_streams(const AttentionShape& shape, const St
           {blocks, shape.index_dim, element_bytes, kPageRows}};
 }
 
-std::vector<StreamShape> delta_streams(const DeltaShape& shape, int log_rows) {
-  const int conv_ring = DeltaCache{.log_rows = log_rows}.conv_ring();
+std::vector<StreamShape> delta_streams(const DeltaShape& shape, int step_rows) {
+  const DeltaCache cache{.step_rows = step_rows};
   return {{.rows = shape.value_heads, .width = shape.head_dim * shape.head_dim, .page_rows = 2},
-          {.rows = shape.conv_heads(), .width = conv_ring * shape.head_dim, .page_rows = 4},
-          {.rows = shape.value_heads, .width = log_rows * 3 * shape.head_dim, .page_rows = 2}};
+          {.rows = shape.conv_heads(), .width = cache.conv_ring() * shape.head_dim, .page_rows = 4},
+          {.rows = shape.value_heads, .width = cache.log_rows() * 3 * shape.head_dim, .page_rows = 2}};
 }
 
 }  // namespace

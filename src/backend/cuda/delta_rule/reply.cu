@@ -32,7 +32,7 @@ struct alignas(16) Shared {
   float decay_bias[kDim];
   float norm[kDim];
   float* ring_entries[kRows][kParts];  // where each row's inputs go, or null
-  LogRow<kDim>* log;
+  LogRow<kDim>* log;                   // where the first row goes
   float decay_rate;
 
   alignas(16) float inputs[kHistory + kRows][kParts][kDim];
@@ -56,9 +56,10 @@ class ReplyBlock {
   __device__ __forceinline__ void prepare(const StepView& step) {
     auto* stored = step.cache_row<float>(span_, op_.cache.state, heads_.value);
     auto* log = step.cache_row<LogRow<kDim>>(span_, op_.cache.log, heads_.value);
+    const int left_pending = DeltaCache::rows_left_pending(step.row_class, span_);
     if (span_.rows > 0) {
       if (op_.shape.channel_decay()) fetch_decay_up();
-      fetch_parameters(step, log);
+      fetch_parameters(step, log + left_pending);
     }
     fetch_log(log);
     state_.read(stored, span_.position > span_.pending);
@@ -69,7 +70,7 @@ class ReplyBlock {
       state_.decay(shared_.rows[row].decay);
       state_.add(shared_.rows[row].value, shared_.rows[row].key);
     }
-    state_.write(stored);
+    if (left_pending == 0) state_.write(stored);
   }
 
   __device__ __forceinline__ void run_rows() {

@@ -6,9 +6,10 @@
 namespace bellows {
 namespace {
 
-// Volundr 32B reads a token in the time of copying 4 MiB to the host, and a pass over its weights takes as
-// long as 200 tokens. With points of 0.45 GB, these give spacings of about 110 and 440 tokens.
-constexpr size_t kEndBytesPerToken = 4 * kMiB;
+// Volundr 32B reads a token in the time of copying 4 MiB to the host, and a point is wanted about half of the
+// time. A pass over its weights takes as long as 200 tokens. With points of 0.45 GB, these give spacings of
+// about 220 and 440 tokens.
+constexpr size_t kEndBytesPerToken = 2 * kMiB;
 constexpr size_t kCutBytesPerToken = kMiB;
 constexpr int kLeastCutSpacing = 8;
 

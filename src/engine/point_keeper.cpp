@@ -113,7 +113,7 @@ void PointKeeper::mark_question(Task& task) {
   if (position != task.question_begin || position == task.focus.reply_begin) return;
   task.before_question = save(*task.sequence);
   if (!task.before_question) {
-    log_warning("Host memory is full, so a question is not read again over its pages: raise --host-gib");
+    task.forgo_replay();
   } else if (enabled_) {
     remember(task, position, PointKind::Prompt);
   }

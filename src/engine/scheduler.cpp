@@ -32,8 +32,7 @@ bool forgo_replay(std::span<const std::unique_ptr<Task>> running) {
   const auto task =
       std::ranges::find_if(running, [](const auto& each) { return each->before_question != nullptr; });
   if (task == running.end()) return false;
-  log_warning("Host memory is full, so a question is not read again over its pages: raise --host-gib");
-  (*task)->before_question.reset();
+  (*task)->forgo_replay();
   return true;
 }
 

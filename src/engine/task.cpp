@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/log.h"
+
 namespace bellows {
 namespace {
 
@@ -80,6 +82,11 @@ void Task::report(TokenEvent event) {
   event.speculation = speculation;
   event.thinking_cut = sampler.thinking_cut();
   sink(std::move(event));
+}
+
+void Task::forgo_replay() {
+  log_warning("Host memory is full, so a question is not read again over its pages: raise --host-gib");
+  before_question.reset();
 }
 
 void Task::fail(const std::string& error) {

@@ -57,6 +57,8 @@ struct Task {
   /// Sends the event, with all that is said in every one.
   void report(TokenEvent event);
   void fail(const std::string& error);
+  /// Gives up the second reading of its question, for lack of host memory, and warns of that.
+  void forgo_replay();
 
   Sampler sampler;
   Speculator speculator;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/array_at.h"
 #include "base/log.h"
@@ -97,7 +98,7 @@ std::span<const Token> DeviceModel::run(const Batch& batch) {
 }
 
 void DeviceModel::choose_view(Sequence& sequence) {
-  if (retriever_ && retriever_->choose_view(sequence)) last_step_ = {};
+  if (retriever_ && retriever_->choose_view(sequence)) overwrite_activations();
 }
 
 std::span<const Token> DeviceModel::guesses(int member) const {
@@ -114,7 +115,7 @@ std::span<const float> DeviceModel::guess_logits(int member) const {
 std::vector<float> DeviceModel::encode_image(const ImagePixels& image,
                                              const std::function<bool()>& abandoned) {
   require(vision_ != nullptr, "internal error: the model has no vision tower");
-  last_step_ = {};
+  overwrite_activations();
   synchronize();  // The tower's own waits would not see another rank fail in the last step.
   const RankMemory& memory = memory_.front();
   const std::span workspace(memory.activations.data(), std::to_address(memory.scratch.end()));
@@ -236,6 +237,7 @@ void DeviceModel::record_replies() {
 
 void DeviceModel::run_prompt(const Batch& batch) {
   const StepSize size = batch.size();
+  overwrite_activations();
   std::swap(prompt_blocks_[0], prompt_blocks_[1]);
   Staging staging(pool_);
   const WrittenStep written =
@@ -272,7 +274,8 @@ void DeviceModel::run_reply(const Batch& batch) {
   const StepSize size = replay ? recorded->size : batch.size();
 
   queue_inputs(writer_.write(batch, size, {reply_block_.get(), plan_.reply_input_bytes}));
-  if (pool_.far_caches_went_stale() && plan_.far_cache_slots > 0) {
+  const bool overwritten = std::exchange(far_rows_overwritten_, false);
+  if ((pool_.far_caches_went_stale() || overwritten) && plan_.far_cache_slots > 0) {
     for (const auto& part : ranks_) part->empty_far_caches();
   }
   if (replay) {
@@ -317,6 +320,11 @@ void DeviceModel::queue_reply(StepSize size, int rank) {
                          .tokens = part.buffers().tokens,
                          .masks = inputs.list<uint32_t>()});
   if (drafts_) drafts_->accept(step, inputs);
+}
+
+void DeviceModel::overwrite_activations() {
+  last_step_ = {};
+  far_rows_overwritten_ = plan_.far_cache_borrows;
 }
 
 /// Ranks that share a backend all use the last that it was given.

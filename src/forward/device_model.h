@@ -113,6 +113,8 @@ class DeviceModel {
   void queue_inputs(const WrittenStep& written);
   void queue_reply(StepSize size, int rank);
   void set_scratch();
+  /// Notes that something other than a reply step writes the activations.
+  void overwrite_activations();
   [[nodiscard]] RankModel& lead() const { return *ranks_.front(); }
 
   const Model& model_;
@@ -130,6 +132,7 @@ class DeviceModel {
   std::unique_ptr<VisionPass> vision_;    // likewise
   std::unique_ptr<Retriever> retriever_;  // null without a key budget
   StepWriter writer_;
+  bool far_rows_overwritten_ = false;
   std::array<Buffer, 2> prompt_blocks_;  // pinned: the host fills one while the device may read the other
   Buffer reply_block_;
   Buffer drawn_;                        // pinned Token [reply_rows]

@@ -13,9 +13,10 @@ Activations place_activations(const Model& model, const StepLimits& limits, cons
   return {model, limits, backend.operand_element_bytes(), arena};
 }
 
-FarCaches place_far_caches(const MemoryPlan& plan, std::span<std::byte> memory) {
-  Arena arena(memory);
-  return {plan.caches, plan.far_cache_slots, arena};
+FarCaches place_far_caches(const MemoryPlan& plan, const RankMemory& memory, const Activations& buffers) {
+  Arena arena(memory.far_caches);
+  return {plan.caches, plan.far_cache_slots, arena,
+          plan.far_cache_borrows ? buffers.prompt_only : std::vector<Gap>{}, memory.activations};
 }
 
 }  // namespace
@@ -40,10 +41,11 @@ RankModel::RankModel(const Model& model, const MemoryPlan& plan, const CachePool
       memory_(memory),
       backend_(group.backend(rank)),
       host_frames_(pool.host().address(0, rank)),
-      shard_(shard_of(model, rank, group.size())),
-      far_caches_(place_far_caches(plan, memory.far_caches)),
+      cut_(group.size() > 1 ? std::optional(shard_of(model, rank, group.size())) : std::nullopt),
+      shard_(cut_ ? *cut_ : model),
       weights_(load_weights(shard_, plan, backend_, memory.weights, workers, progress)),
       buffers_(place_activations(shard_, plan.limits(), backend_, memory.activations)),
+      far_caches_(place_far_caches(plan, memory, buffers_)),
       pass_(shard_, plan.caches, far_caches_, weights_, buffers_, {&group, rank, memory.parts}) {
   // An entry without a page then points into the pool all the same.
   backend_.load_bytes(memory.tables.data(), std::vector<std::byte>(memory.tables.size()));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "backend/ranks/rank_group.h"
@@ -46,10 +47,11 @@ class RankModel {
   const RankMemory& memory_;
   Backend& backend_;
   std::byte* host_frames_;
-  Model shard_;
-  FarCaches far_caches_;
+  std::optional<Model> cut_;  // unless there is one rank
+  const Model& shard_;
   Weights weights_;
   Activations buffers_;
+  FarCaches far_caches_;
   TextPass pass_;
 };
 

@@ -6,6 +6,7 @@
 #include "memory/cache_layout.h"
 #include "memory/draft_specs.h"
 #include "memory/expert_placement.h"
+#include "memory/gap.h"
 #include "memory/weight_specs.h"
 
 namespace bellows {
@@ -57,6 +58,9 @@ struct MemoryPlan {
   int host_frames = 0;
   bool tiered = false;      // a whole context needs host frames
   int far_cache_slots = 0;  // for each sparse layer
+  /// Whether far caches also lie in `prompt_only`, so that whatever else uses that empties them.
+  bool far_cache_borrows = false;
+  std::vector<Gap> prompt_only;  // within the activations
   Streaming streaming;
   ExpertPlacement experts;
   ExpertPlacement mtp_experts;
@@ -103,6 +107,9 @@ struct MemoryPlan {
            tower_weight_bytes + host_pool_bytes();
   }
 };
+
+/// Gives each sparse layer at least this many slots.
+void set_far_cache(MemoryPlan& plan, int slots, bool borrows = false);
 
 /// Room for every rank's part of the largest step's sum.
 size_t parts_bytes(const Model& model, const CacheLayout& caches);

@@ -24,15 +24,11 @@ int most_blocks(const CacheLayout& caches) {
   return blocks;
 }
 
-size_t far_cache_bytes(const CacheLayout& caches, int slots) {
+size_t far_cache_bytes(const MemoryPlan& plan, int slots, bool borrows) {
   Arena counter;
-  [[maybe_unused]] const FarCaches far_caches(caches, slots, counter);
+  [[maybe_unused]] const FarCaches far_caches(plan.caches, slots, counter,
+                                              borrows ? plan.prompt_only : std::vector<Gap>{});
   return counter.used();
-}
-
-void set_far_cache(MemoryPlan& plan, int slots) {
-  plan.far_cache_slots = round_up(slots, FarCache::kWays);
-  plan.far_cache_bytes = far_cache_bytes(plan.caches, plan.far_cache_slots);
 }
 
 size_t tower_weight_bytes(const Model& model, const Footprint& footprint) {
@@ -40,6 +36,12 @@ size_t tower_weight_bytes(const Model& model, const Footprint& footprint) {
 }
 
 }  // namespace
+
+void set_far_cache(MemoryPlan& plan, int slots, bool borrows) {
+  plan.far_cache_slots = round_up(slots, FarCache::kWays);
+  plan.far_cache_borrows = borrows;
+  plan.far_cache_bytes = far_cache_bytes(plan, plan.far_cache_slots, borrows);
+}
 
 int wanted_context(const Model& model, const PlanOptions& options) {
   if (options.context > 0) return options.context;
@@ -110,7 +112,7 @@ MemoryPlan Planner::resident(int context, int prompt_rows, DraftBits bits) const
   plan.frames = plan.caches.peak_frames(context);
 
   Arena counter;
-  [[maybe_unused]] const Activations activations(model_, limits, footprint_.operand_element_bytes(), counter);
+  plan.prompt_only = Activations(model_, limits, footprint_.operand_element_bytes(), counter).prompt_only;
   plan.activation_bytes = std::max(counter.used(), weighing_bytes(model_, plan.caches));
 
   plan.prompt_input_bytes = input_bytes(plan.caches, RowClass::Prompt);
@@ -256,11 +258,16 @@ void spend_rest(MemoryPlan& plan, const PlanOptions& options, size_t budget) {
   const CacheLayout& caches = plan.caches;
   if (plan.tiered && !options.far_cache_slots) {
     const size_t room = budget - plan.budgeted_bytes() + plan.far_cache_bytes;
-    const int sets =
-        last_passing(plan.far_cache_slots / FarCache::kWays,
-                     std::min(kMostFarCacheSlots, most_blocks(caches)) / FarCache::kWays,
-                     [&](int count) { return far_cache_bytes(caches, count * FarCache::kWays) <= room; });
-    set_far_cache(plan, sets * FarCache::kWays);
+    const auto most_slots = [&](bool borrows) {
+      return FarCache::kWays *
+             last_passing(plan.far_cache_slots / FarCache::kWays,
+                          std::min(kMostFarCacheSlots, most_blocks(caches)) / FarCache::kWays, [&](int sets) {
+                            return far_cache_bytes(plan, sets * FarCache::kWays, borrows) <= room;
+                          });
+    };
+    // A cache that borrows starts cold after each prompt step, so it has to be larger to be worth that.
+    const bool borrows = 2 * most_slots(true) >= 3 * most_slots(false);
+    set_far_cache(plan, most_slots(borrows), borrows);
   }
 
   const int context = caches.limits.context;

@@ -113,9 +113,18 @@ DraftActivations take_drafts(const Model& model, const StepLimits& limits, int e
 Activations::Activations(const Model& model, const StepLimits& limits, int operand_element_bytes,
                          Arena& arena) {
   const size_t rows = std::max(limits.prompt_rows, limits.reply_rows);
-  const auto floats = [&](int width) { return take_rows(arena, rows, width); };
+  const auto take = [&](size_t row_bytes) {
+    const size_t replies_end = arena.used() + Arena::padded(limits.reply_rows * row_bytes);
+    void* data = arena.take<std::byte>(rows * row_bytes);
+    prompt_only.push_back({replies_end, arena.used() - replies_end});
+    return data;
+  };
+  const auto floats = [&](int width) {
+    if (width == 0) return FloatRows{};
+    return FloatRows{static_cast<float*>(take(sizeof(float) * FloatRows::stride_for(width))), width};
+  };
   const auto operand = [&](int width) {
-    return Operand{arena.take<std::byte>(rows * width * operand_element_bytes), width};
+    return Operand{take(static_cast<size_t>(width) * operand_element_bytes), width};
   };
   const Widths widths = widest(model);
   const int width = model.residual.width;

@@ -8,6 +8,7 @@
 #include "arch/model.h"
 #include "backend/arena.h"
 #include "backend/ops/drafting.h"
+#include "memory/gap.h"
 
 namespace bellows {
 
@@ -63,6 +64,8 @@ struct Activations {
   FloatRows logits;  // reply rows only
   Token* tokens = nullptr;
   DraftActivations drafts;  // null without a draft model
+
+  std::vector<Gap> prompt_only;  // the parts of the arena that no reply step touches
 };
 
 /// What the host prepares for a step. The same layout over pinned and over device memory lets one copy carry

@@ -44,12 +44,7 @@ LoadedModel::LoadedModel(std::string_view backend, Model model, const Options& o
                                 options.budget > 0 ? options.budget : backend_->memory().free / wanted.ranks);
   if (options.frames) plan.frames = options.frames(plan.caches);
   if (options.host_frames > 0) plan.host_frames = options.host_frames;
-  if (options.far_cache_slots > 0) {
-    Arena counter;
-    const FarCaches far_caches(plan.caches, options.far_cache_slots, counter);
-    plan.far_cache_slots = options.far_cache_slots;
-    plan.far_cache_bytes = counter.used();
-  }
+  if (options.far_cache_slots > 0) set_far_cache(plan, options.far_cache_slots, options.far_cache_borrows);
   device_model_ =
       std::make_unique<DeviceModel>(model_, plan, *backend_, workers_,
                                     DeviceModelOptions{.candidates = options.candidates,

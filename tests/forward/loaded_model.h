@@ -27,6 +27,7 @@ class LoadedModel {
     /// If above 0, these two replace the plan's.
     int host_frames = 0;
     int far_cache_slots = 0;
+    bool far_cache_borrows = false;
     size_t budget = 0;              // 0: all that the device has free
     std::filesystem::path drafter;  // folders, or empty
     std::filesystem::path mtp;

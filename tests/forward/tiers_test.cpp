@@ -82,6 +82,17 @@ TEST_P(Tiers, SpilledPagesGiveTheBitsOfResidentOnes) {
   EXPECT_LT(counters.misses, counters.reads);
 }
 
+TEST_P(Tiers, AFarCacheInThePromptsMemoryIsEmptiedByAPrompt) {
+  const PlanOptions plan{.reply_rows_per_sequence = 3};
+  LoadedModel own = load({.plan = plan, .far_cache_slots = 64});
+  LoadedModel borrowing = load({.plan = plan, .far_cache_slots = 64, .far_cache_borrows = true});
+  ASSERT_LT(borrowing->plan().far_cache_bytes, own->plan().far_cache_bytes / 4);
+  EXPECT_TRUE(same_bits(converse(borrowing, 1, true), converse(own, 1, true)));
+  const FarCache::Counters counters = borrowing->far_cache_counters();
+  EXPECT_GT(counters.misses, own->far_cache_counters().misses);
+  EXPECT_LT(counters.misses, counters.reads);
+}
+
 TEST_P(Tiers, TheFarCacheForgetsAHostFrameThatIsUsedAgain) {
   // Int8 rows, whose size is no power of two, are covered on the way.
   LoadedModel model = load({.plan = {.cache = CacheFormat::Int8}, .far_cache_slots = 1024});

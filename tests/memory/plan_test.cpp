@@ -199,6 +199,21 @@ TEST_P(Plan, TheFarCacheTakesWhatIsLeftOrWhatIsAskedFor) {
   EXPECT_EQ(plan(0, 16 * kGiB, options).far_cache_slots, 104);
 }
 
+TEST_P(Plan, TheFarCacheBorrowsFromPromptStepsOnlyWhenLittleIsLeft) {
+  EXPECT_FALSE(plan(0, 16 * kGiB, kThrifty).far_cache_borrows);
+  int borrowing = 0;
+  for (size_t budget = 14 * kGiB; budget <= 16 * kGiB; budget += kGiB / 8) {
+    const MemoryPlan made = plan(0, budget, kThrifty);
+    EXPECT_LE(made.budgeted_bytes(), budget);
+    if (!made.far_cache_borrows) continue;
+    ++borrowing;
+    MemoryPlan own = made;
+    set_far_cache(own, made.far_cache_slots);
+    EXPECT_GT(own.budgeted_bytes(), budget);
+  }
+  EXPECT_GT(borrowing, 0);
+}
+
 TEST_P(Plan, SaysWhenTheHostIsWhatIsShort) {
   PlanOptions options = kThrifty;
   options.host_limit = 3 * kGiB;

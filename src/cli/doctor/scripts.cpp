@@ -56,10 +56,7 @@ MemoryPlan tiered_plan(const Model& model, const SmallModel& small, int sequence
                             .cache = small.cache};
   MemoryPlan plan = plan_memory(model, options, backend, kGiB);
   plan.host_frames = 2 * plan.caches.peak_frames(options.context);
-  plan.far_cache_slots = 8 * FarCache::kWays;  // few enough that rows are evicted
-  Arena counter;
-  const FarCaches far_caches(plan.caches, plan.far_cache_slots, counter);
-  plan.far_cache_bytes = counter.used();
+  set_far_cache(plan, 8 * FarCache::kWays);  // few enough that rows are evicted
   return plan;
 }
 

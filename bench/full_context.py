@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
-"""Fills a server's whole context while its memory is sampled from outside. The GPU must have no other user."""
+"""Fills a server's whole context while its memory is sampled from outside."""
 
 import argparse
 import base64
 import json
 import random
+import re
 import struct
 import subprocess
+import sys
+import tempfile
 import threading
 import zlib
 from pathlib import Path
@@ -91,15 +94,20 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=262_144)
     parser.add_argument("--with-image", action="store_true", help="end the prompt with a 4-megapixel image")
     arguments, flags = parser.parse_known_args()
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    with subprocess.Popen([*query, f"--loop-ms={SAMPLE_MS}"], stdout=subprocess.PIPE, text=True) as driver:
-        try:
-            with serve([arguments.program, "serve", arguments.model, *flags]) as server:
-                fill(server, arguments.context, arguments.with_image)
-        finally:
-            driver.terminate()
-        mebibytes = [int(line) for line in driver.communicate()[0].split()]
-    print(f"GPU peak {max(mebibytes):,} MiB ({max(mebibytes) / 1024:.2f} GiB), of {len(mebibytes):,} samples")
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with tempfile.TemporaryFile("w+") as listing:
+        with subprocess.Popen([*query, f"--loop-ms={SAMPLE_MS}"], stdout=listing) as driver:
+            try:
+                with serve([arguments.program, "serve", arguments.model, *flags]) as server:
+                    fill(server, arguments.context, arguments.with_image)
+            finally:
+                driver.terminate()
+        listing.seek(0)
+        samples = re.findall(rf"^{server.process_id}, (\d+)$", listing.read(), re.MULTILINE)
+    if not samples:
+        sys.exit("nvidia-smi lists no memory for the server. It does not under WSL, or in some containers.")
+    peak = max(map(int, samples))
+    print(f"GPU peak {peak:,} MiB ({peak / 1024:.2f} GiB), of {len(samples):,} samples")
 
 
 if __name__ == "__main__":

@@ -17,19 +17,20 @@ class Usage:
     rss_mib: float
     threads: int
     descriptors: int
-    gpu_mib: int | None  # of all the machine's GPUs
+    gpu_mib: int | None  # None if nvidia-smi does not list the process
 
     def __str__(self) -> str:
         gpu = "" if self.gpu_mib is None else f", GPU {self.gpu_mib} MiB"
         return f"RSS {self.rss_mib:.1f} MiB, {self.threads} threads, {self.descriptors} descriptors{gpu}"
 
 
-def gpu_mib() -> int | None:
+def gpu_mib(process_id: int) -> int | None:
     if not shutil.which("nvidia-smi"):
         return None
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    result = subprocess.run(query, capture_output=True, text=True, check=False)
-    return sum(map(int, result.stdout.split())) if result.returncode == 0 else None
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    cards = re.findall(rf"^{process_id}, (\d+)$", listing, re.MULTILINE)
+    return sum(map(int, cards)) if cards else None
 
 
 def measure(process_id: int) -> Usage:
@@ -37,7 +38,8 @@ def measure(process_id: int) -> Usage:
     status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
     # Pages of mapped files are the kernel's to drop, and come in as rare tokens are first used.
     rss_kib = int(status["VmRSS"]) - int(status.get("RssFile", 0))
-    return Usage(rss_kib / 1024, int(status["Threads"]), len(list((process / "fd").iterdir())), gpu_mib())
+    descriptors = len(list((process / "fd").iterdir()))
+    return Usage(rss_kib / 1024, int(status["Threads"]), descriptors, gpu_mib(process_id))
 
 
 def growth(samples: list[Usage]) -> list[str]:
@@ -54,6 +56,8 @@ def growth(samples: list[Usage]) -> list[str]:
         print(f"Most GPU memory: {before} MiB in the second quarter, {after} MiB in the last")
         if after > before:
             faults.append("GPU memory grew")
+    else:
+        print("GPU memory is not judged: nvidia-smi lists none for the server.")
     return faults
 
 

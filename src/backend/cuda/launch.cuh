@@ -6,7 +6,7 @@
 //   1. At least one block calls wait_for_predecessor(), so that a wait for one kernel is also a wait for all
 //      before it.
 //   2. Until a block has waited, it writes only cache rows that are its own. It reads only weights, the
-//      StepView's arrays and cache rows of earlier steps.
+//      StepView's arrays and cache rows of earlier steps, or else reads again afterwards.
 //   3. It reads what its predecessors wrote through plain pointers. __restrict__ and __ldg let the compiler
 //      move a load above the wait.
 //
@@ -22,7 +22,21 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;  // dynamic
+  bool clustered = false;   // each run of blocks.x blocks: see allow_clusters()
 };
+
+/// Prepares the kernel for a clustered grid. False if the device cannot run clusters of that size.
+template <typename... Parameters>
+bool allow_clusters(const Context& context, void (*kernel)(Parameters...), const Grid& grid) {
+  if (context.device.capability != 90) return false;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "configuring a kernel");
+  const cudaLaunchConfig_t config{
+      .gridDim = grid.blocks, .blockDim = grid.threads, .dynamicSmemBytes = grid.shared_bytes};
+  int most = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config), "asking about clusters");
+  return static_cast<int>(grid.blocks.x) <= most;
+}
 
 template <typename... Parameters, typename... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), const Grid& grid,
@@ -40,14 +54,22 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Grid& g
           "reserving shared memory");
   }
 
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (context.dependent_launch) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.clustered) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.blocks.x, 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = grid.threads,
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = context.stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = context.dependent_launch ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The instructions that CUDA C++ has no words for. Those for barriers and bulk copies are in linear/ring.cuh.
+// The instructions that CUDA C++ has no words for. See also barrier.cuh, and linear/ring.cuh for bulk copies.
 
 #include <cuda_runtime.h>
 

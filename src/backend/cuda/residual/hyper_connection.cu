@@ -3,10 +3,12 @@
 //
 // As written, it needs two reductions over the row, one after the other: the coefficients, and then the norm
 // of the input that they select. But |sum_i c_i H_i|^2 = c^T G c for the streams' Gram matrix G, so one round
-// of partial sums between the two kernels gives both.
+// of partial sums gives both. They pass from one kernel to a second or, with few rows on capability 9.0,
+// between the blocks of a cluster. Either way gives the same bits.
 
 #include <algorithm>
 
+#include "backend/cuda/barrier.cuh"
 #include "backend/cuda/float4.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/residual/hyper_connection.h"
@@ -19,6 +21,13 @@ constexpr int kStreams = ResidualShape::kHyperStreams;
 constexpr int kCoefficients = ResidualShape::kHyperCoefficients;
 constexpr int kThreads = kSliceColumns / 4;
 constexpr int kMaxBlockRows = 16;
+constexpr int kMaxSlices = kMaxWidth / kSliceColumns;
+
+/// Spelled out, so that no kernel can round it in a way of its own.
+__device__ __forceinline__ float4 scaled_add(float factor, float4 x, float4 sum) {
+  return {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
+          fmaf(factor, x.w, sum.w)};
+}
 
 struct Mix {
   float streams[kStreams][kStreams];  // [to, from]
@@ -99,77 +108,102 @@ __device__ __forceinline__ RowInputs load_row(const BoundaryOp& op, int row, int
   return inputs;
 }
 
-// Grid: slices, runs of `block_rows` rows.
-__global__ void __launch_bounds__(kThreads, 3)
-    write_streams_kernel(const BoundaryOp op, int rows, int block_rows, float* sums) {
-  __shared__ Mix mixes[kMaxBlockRows];
-  __shared__ float warp_sums[kMaxBlockRows][kThreads / kWarp][kHyperSums];
-  release_successor();
-  const int thread = threadIdx.x;
-  const int lane = thread % kWarp;
-  const int column = blockIdx.x * kSliceColumns + 4 * thread;
-  const int first_row = blockIdx.y * block_rows;
-  const int count = min(block_rows, rows - first_row);
-  const bool inside = column < op.shape.width;
-  const bool first_layer = op.embeddings.data != nullptr;
-  const bool has_next = op.next.dynamic != nullptr;
+__device__ __forceinline__ int own_column() {
+  return static_cast<int>(blockIdx.x * kSliceColumns + 4 * threadIdx.x);
+}
 
-  float4 weights[kCoefficients];
+/// The mixes of a block's rows. Sinkhorn's rounds are slow, and their coefficients come from the boundary
+/// before, which has nearly always ended. So the mixes are made before the wait, and checked after it.
+template <int kRows>
+class Mixes {
+ public:
+  /// The whole block calls this. Unless it is the `first_time`, it only acts on changed coefficients.
+  __device__ __forceinline__ void update(const BoundaryOp& op, int first_row, int count, bool first_time) {
+    if (op.embeddings.data != nullptr) return;
+    static_assert(FloatRows::stride_for(kCoefficients) == kCoefficients && kRows * kQuads <= kThreads);
+    const auto thread = static_cast<int>(threadIdx.x);
+    bool changed = first_time;
+    if (thread < count * kQuads) {
+      const uint4 now = load_fresh(op.coefficients.row(first_row) + 4 * thread);
+      float* kept = &coefficients_[thread / kQuads][thread % kQuads * 4];
+      const uint4 before = first_time ? now : load<uint4>(kept);
+      changed |= now.x != before.x || now.y != before.y || now.z != before.z || now.w != before.w;
+      if (changed) store(kept, now);
+    }
+    if (__syncthreads_or(changed) == 0) return;
+    if (thread < count) mixes_[thread] = make_mix(coefficients_[thread], op.shape.sinkhorn_rounds);
+    __syncthreads();
+  }
+
+  __device__ const Mix& operator[](int row) const { return mixes_[row]; }
+
+ private:
+  static constexpr int kQuads = kCoefficients / 4;
+
+  alignas(16) float coefficients_[kRows][kCoefficients];
+  Mix mixes_[kRows];
+};
+
+/// Each warp's part of a slice's sums.
+struct WarpSums {
+  float sums[kThreads / kWarp][kHyperSums];
+
+  [[nodiscard]] __device__ float total(int k) const {
+    return (sums[0][k] + sums[1][k]) + (sums[2][k] + sums[3][k]);
+  }
+};
+
+/// Ends a layer, in a thread's four columns. Making one reads only weights.
+class Writer {
+ public:
+  __device__ __forceinline__ explicit Writer(const BoundaryOp& op) : op_(op) {
+    const bool present = op.next.dynamic != nullptr && column_ < op.shape.width;
 #pragma unroll
-  for (int i = 0; i < kCoefficients; ++i) {
-    weights[i] = has_next && inside ? load<float4>(op.next.dynamic + i * op.shape.width + column) : float4{};
+    for (int i = 0; i < kCoefficients; ++i) {
+      weights_[i] = present ? load<float4>(op.next.dynamic + i * op.shape.width + column_) : float4{};
+    }
   }
-  wait_for_predecessor();
 
-  RowInputs inputs = load_row(op, first_row, column);
-  if (!first_layer && thread < count) {
-    mixes[thread] = make_mix(op.coefficients.row(first_row + thread), op.shape.sinkhorn_rounds);
-  }
-  __syncthreads();
-
-  for (int r = 0; r < count; ++r) {
-    float4 streams[kStreams];
+  __device__ __forceinline__ void write(int row, const RowInputs& inputs, const Mix& mix,
+                                        float4 (&streams)[kStreams]) const {
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
       streams[i] = inputs.streams[i];
-      if (!first_layer) {
-        streams[i] = mixes[r].increment[i] * inputs.increment;
+      if (op_.embeddings.data == nullptr) {
+        streams[i] = mix.increment[i] * inputs.increment;
 #pragma unroll
         for (int j = 0; j < kStreams; ++j)
-          streams[i] = streams[i] + mixes[r].streams[i][j] * inputs.streams[j];
+          streams[i] = scaled_add(mix.streams[i][j], inputs.streams[j], streams[i]);
       }
-      if (inside) store(op.streams.row(first_row + r) + i * op.shape.width + column, streams[i]);
+      if (column_ < op_.shape.width) store(op_.streams.row(row) + i * op_.shape.width + column_, streams[i]);
     }
-    if (r + 1 < count) inputs = load_row(op, first_row + r + 1, column);
-    if (!has_next) continue;
+  }
 
+  __device__ __forceinline__ void sum(const float4 (&streams)[kStreams], WarpSums& out) const {
+    const auto lane = static_cast<int>(threadIdx.x % kWarp);
     const float4 mean = 0.25F * ((streams[0] + streams[1]) + (streams[2] + streams[3]));
     float values[kHyperSums];
 #pragma unroll
-    for (int i = 0; i < kCoefficients; ++i) values[i] = dot(weights[i], mean);
+    for (int i = 0; i < kCoefficients; ++i) values[i] = dot(weights_[i], mean);
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
 #pragma unroll
       for (int j = 0; j <= i; ++j) values[kCoefficients + i * (i + 1) / 2 + j] = dot(streams[i], streams[j]);
     }
-    float* mine = warp_sums[r][thread / kWarp];
+    float* mine = out.sums[threadIdx.x / kWarp];
     mine[lane] = transposed_sum(values, lane);
 #pragma unroll
     for (int i = kWarp; i < kHyperSums; ++i) {
-      const float sum = warp_sum(values[i]);
-      if (lane == 0) mine[i] = sum;
+      const float total = warp_sum(values[i]);
+      if (lane == 0) mine[i] = total;
     }
   }
-  if (!has_next) return;
 
-  __syncthreads();
-  for (int i = thread; i < count * kHyperSums; i += kThreads) {
-    const auto& parts = warp_sums[i / kHyperSums];
-    const int k = i % kHyperSums;
-    sums[((first_row + i / kHyperSums) * gridDim.x + blockIdx.x) * kHyperSums + k] =
-        (parts[0][k] + parts[1][k]) + (parts[2][k] + parts[3][k]);
-  }
-}
+ private:
+  const BoundaryOp& op_;
+  int column_ = own_column();
+  float4 weights_[kCoefficients];
+};
 
 /// |sum_i weights[i] H_i|^2, from the streams themselves. The whole block calls this.
 __device__ float direct_square(const float (&weights)[kStreams], const float* streams, int width) {
@@ -179,7 +213,8 @@ __device__ float direct_square(const float (&weights)[kStreams], const float* st
   for (int column = 4 * static_cast<int>(threadIdx.x); column < width; column += kSliceColumns) {
     float4 sum{};
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) sum = sum + weights[i] * load<float4>(streams + i * width + column);
+    for (int i = 0; i < kStreams; ++i)
+      sum = scaled_add(weights[i], load<float4>(streams + i * width + column), sum);
     square += dot(sum, sum);
   }
   square = warp_sum(square);
@@ -189,7 +224,8 @@ __device__ float direct_square(const float (&weights)[kStreams], const float* st
   return (warp_sums[0] + warp_sums[1]) + (warp_sums[2] + warp_sums[3]);
 }
 
-/// 1 / rms of sum_i weights[i] H_i. The whole block calls this, with the same arguments.
+/// 1 / rms of sum_i weights[i] H_i. All of a row's blocks call this, with the same arguments.
+template <bool kClustered>
 __device__ __forceinline__ float inverse_rms(const float (&weights)[kStreams], const float* gram,
                                              const float* streams, const ResidualShape& shape) {
   float square = 0;
@@ -198,61 +234,152 @@ __device__ __forceinline__ float inverse_rms(const float (&weights)[kStreams], c
   for (int i = 0; i < kStreams; ++i) {
 #pragma unroll
     for (int j = 0; j <= i; ++j) {
-      const float term = (i == j ? 1.0F : 2.0F) * weights[i] * weights[j] * gram[i * (i + 1) / 2 + j];
+      const float term =
+          __fmul_rn((i == j ? 1.0F : 2.0F) * weights[i] * weights[j], gram[i * (i + 1) / 2 + j]);
       square += term;
       magnitude += fabsf(term);
     }
   }
   // If the weights cancel an outlier that the streams share, what is left of the terms is mostly rounding.
-  if (square < magnitude / 256) square = direct_square(weights, streams, shape.width);
-  return rsqrtf(__fdividef(square, static_cast<float>(shape.width)) + shape.norm_eps);
+  if (square < magnitude / 256) {
+    if constexpr (kClustered) sync_cluster();
+    square = direct_square(weights, streams, shape.width);
+  }
+  return rsqrtf(fmaf(square, __fdividef(1.0F, static_cast<float>(shape.width)), shape.norm_eps));
+}
+
+/// Begins the next layer, in a thread's four columns. Making one reads only weights.
+template <bool kClustered>
+class Reader {
+ public:
+  __device__ __forceinline__ explicit Reader(const BoundaryOp& op)
+      : op_(op),
+        gain_(column_ < op.shape.width ? load<float4>(op.gain + column_) : float4{}),
+        own_base_(threadIdx.x < kCoefficients ? op.next.base[threadIdx.x] : 0.0F) {
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) read_base_[i] = op.next.base[i];
+  }
+
+  /// The whole block calls this. `sums` is [slices, kHyperSums].
+  __device__ __forceinline__ void read(int row, const float4 (&streams)[kStreams], const float* sums) const {
+    __shared__ float totals[kHyperSums];
+    const unsigned thread = threadIdx.x;
+    if (thread < kHyperSums) {
+      float total = 0;
+#pragma unroll
+      for (unsigned slice = 0; slice < kMaxSlices; ++slice) {
+        total += slice < gridDim.x ? sums[slice * kHyperSums + thread] : 0.0F;
+      }
+      totals[thread] = total;
+    }
+    __syncthreads();
+
+    const auto scale_of = [&](const float (&weights)[kStreams]) {
+      return inverse_rms<kClustered>(weights, totals + kCoefficients, op_.streams.row(row), op_.shape);
+    };
+    const float mean_scale = scale_of({0.25F, 0.25F, 0.25F, 0.25F});
+    if (blockIdx.x == 0 && thread < kCoefficients) {
+      op_.coefficients.row(row)[thread] = fmaf(totals[thread], mean_scale, own_base_);
+    }
+    float weights[kStreams];
+    float4 input{};
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) {
+      weights[i] = fmaf(totals[i], mean_scale, read_base_[i]);
+      input = scaled_add(weights[i], streams[i], input);
+    }
+    const float scale = scale_of(weights);
+    if (column_ >= op_.shape.width) return;
+    store(op_.input.row(row) + column_, input);
+    store_bf16(op_.out.row<Bf16>(row) + column_, scale * input * gain_);
+  }
+
+ private:
+  const BoundaryOp& op_;
+  int column_ = own_column();
+  float4 gain_;
+  float own_base_;
+  float read_base_[kStreams];
+};
+
+// Grid: slices, runs of `block_rows` rows.
+__global__ void __launch_bounds__(kThreads, 3)
+    write_streams_kernel(const BoundaryOp op, int rows, int block_rows, float* sums) {
+  __shared__ Mixes<kMaxBlockRows> mixes;
+  __shared__ WarpSums warp_sums[kMaxBlockRows];
+  release_successor();
+  const int first_row = blockIdx.y * block_rows;
+  const int count = min(block_rows, rows - first_row);
+  const bool has_next = op.next.dynamic != nullptr;
+  const Writer writer(op);
+  mixes.update(op, first_row, count, true);
+  wait_for_predecessor();
+
+  RowInputs inputs = load_row(op, first_row, own_column());
+  mixes.update(op, first_row, count, false);
+  for (int r = 0; r < count; ++r) {
+    float4 streams[kStreams];
+    writer.write(first_row + r, inputs, mixes[r], streams);
+    if (r + 1 < count) inputs = load_row(op, first_row + r + 1, own_column());
+    if (has_next) writer.sum(streams, warp_sums[r]);
+  }
+  if (!has_next) return;
+
+  __syncthreads();
+  for (int i = threadIdx.x; i < count * kHyperSums; i += kThreads) {
+    const int k = i % kHyperSums;
+    sums[((first_row + i / kHyperSums) * gridDim.x + blockIdx.x) * kHyperSums + k] =
+        warp_sums[i / kHyperSums].total(k);
+  }
 }
 
 // Grid: slices, rows.
 __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp op, const float* sums) {
-  __shared__ float totals[kHyperSums];
   release_successor();
-  const int thread = threadIdx.x;
   const int row = blockIdx.y;
-  const int column = blockIdx.x * kSliceColumns + 4 * thread;
-  const bool inside = column < op.shape.width;
-  const float4 gain = inside ? load<float4>(op.gain + column) : float4{};
-  const float own_base = thread < kCoefficients ? op.next.base[thread] : 0.0F;
-  float read[kStreams];
-#pragma unroll
-  for (int i = 0; i < kStreams; ++i) read[i] = op.next.base[i];
+  const int column = own_column();
+  const Reader<false> reader(op);
   wait_for_predecessor();
 
-  float4 streams[kStreams];
+  float4 streams[kStreams] = {};
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {
-    streams[i] = inside ? load<float4>(op.streams.row(row) + i * op.shape.width + column) : float4{};
+    if (column < op.shape.width) streams[i] = load<float4>(op.streams.row(row) + i * op.shape.width + column);
   }
-  if (thread < kHyperSums) {
-    float total = 0;
-#pragma unroll
-    for (unsigned slice = 0; slice < kMaxWidth / kSliceColumns; ++slice) {
-      total += slice < gridDim.x ? sums[(row * gridDim.x + slice) * kHyperSums + thread] : 0.0F;
-    }
-    totals[thread] = total;
-  }
-  __syncthreads();
+  reader.read(row, streams, sums + row * gridDim.x * kHyperSums);
+}
 
-  const float* gram = totals + kCoefficients;
-  const float mean_scale = inverse_rms({0.25F, 0.25F, 0.25F, 0.25F}, gram, op.streams.row(row), op.shape);
-  if (blockIdx.x == 0 && thread < kCoefficients) {
-    op.coefficients.row(row)[thread] = fmaf(totals[thread], mean_scale, own_base);
+// Grid: a cluster of slices, rows.
+__global__ void __launch_bounds__(kThreads, 3) cross_streams_kernel(const BoundaryOp op) {
+  __shared__ Mixes<1> mixes;
+  __shared__ WarpSums warp_sums;
+  __shared__ float sums[kMaxSlices][kHyperSums];
+  __shared__ Barrier arrived;
+  release_successor();
+  const int row = blockIdx.y;
+  const int all_sums = gridDim.x * kHyperSums;
+  if (threadIdx.x == 0) {
+    arrived.init(1);
+    arrived.arrive_expecting(all_sums * static_cast<int>(sizeof(float)));
   }
-  float4 input{};
-#pragma unroll
-  for (int i = 0; i < kStreams; ++i) {
-    read[i] = fmaf(totals[i], mean_scale, read[i]);
-    input = input + read[i] * streams[i];
+  const Writer writer(op);
+  const Reader<true> reader(op);
+  mixes.update(op, row, 1, true);
+  sync_cluster();
+  wait_for_predecessor();
+
+  const RowInputs inputs = load_row(op, row, own_column());
+  mixes.update(op, row, 1, false);
+  float4 streams[kStreams];
+  writer.write(row, inputs, mixes[0], streams);
+  writer.sum(streams, warp_sums);
+  __syncthreads();
+  for (int i = threadIdx.x; i < all_sums; i += kThreads) {
+    const int k = i % kHyperSums;
+    send_to_block(i / kHyperSums, sums[blockIdx.x][k], warp_sums.total(k), arrived);
   }
-  const float scale = inverse_rms(read, gram, op.streams.row(row), op.shape);
-  if (!inside) return;
-  store(op.input.row(row) + column, input);
-  store_bf16(op.out.row<Bf16>(row) + column, scale * input * gain);
+  arrived.wait(0);
+  reader.read(row, streams, sums[0]);
 }
 
 }  // namespace
@@ -266,8 +393,15 @@ void write_streams(const Context& context, int rows, const BoundaryOp& op, float
          sums);
 }
 
-void read_streams(const Context& context, int rows, const BoundaryOp& op, const float* sums) {
-  launch(context, read_streams_kernel, {dim3(hyper_slices(op.shape.width), rows), kThreads}, op, sums);
+void cross_streams(const Context& context, int rows, const BoundaryOp& op, float* sums) {
+  constexpr int kMostClusteredRows = 16;
+  const dim3 blocks(hyper_slices(op.shape.width), rows);
+  const Grid clusters{.blocks = blocks, .threads = kThreads, .clustered = true};
+  if (rows <= kMostClusteredRows && allow_clusters(context, cross_streams_kernel, clusters)) {
+    return launch(context, cross_streams_kernel, clusters, op);
+  }
+  write_streams(context, rows, op, sums);
+  launch(context, read_streams_kernel, {blocks, kThreads}, op, sums);
 }
 
 }  // namespace bellows::cuda

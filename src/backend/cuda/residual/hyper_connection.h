@@ -6,10 +6,10 @@
 namespace bellows::cuda {
 
 /// Writes the layer's increment, mixer_out + feed_forward_out (which may be null), or else the embeddings,
-/// into the streams. If there is a next layer, also leaves in `sums` what read_streams needs.
+/// into the streams. `sums` is scratch memory.
 void write_streams(const Context& context, int rows, const BoundaryOp& op, float* sums);
 
-/// Makes the next layer's coefficients, its input and the normed input.
-void read_streams(const Context& context, int rows, const BoundaryOp& op, const float* sums);
+/// The same, and then makes the next layer's coefficients, its input and the normed input.
+void cross_streams(const Context& context, int rows, const BoundaryOp& op, float* sums);
 
 }  // namespace bellows::cuda

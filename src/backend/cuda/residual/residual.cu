@@ -84,10 +84,10 @@ void cross_boundary(const Context& context, const StepView& step, const Boundary
     launch_norm(context, step.rows, last, rest.feed_forward_out, op.input);
     return;
   }
-  write_streams(context, step.rows, rest, scratch.sums);
   if (op.next.dynamic != nullptr) {
-    read_streams(context, step.rows, op, scratch.sums);
+    cross_streams(context, step.rows, rest, scratch.sums);
   } else {
+    write_streams(context, step.rows, rest, scratch.sums);
     last.input = op.streams;  // each of its rows begins with stream 0
     launch_norm(context, step.rows, last, {}, op.input);
   }

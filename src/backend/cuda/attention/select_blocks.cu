@@ -20,7 +20,7 @@ constexpr int kLaneBlocks = 4;  // of a tile, the neighbours whose scores a lane
 constexpr int kTileRows = 8;
 constexpr int kChunkDims = 32;
 constexpr int kRowsPerWarp = kMaxReplyRows;
-static_assert(AttentionCache::kMinPageRows % kTileBlocks == 0);
+static_assert(AttentionCache::kMinPageRows % kTileBlocks == 0 && kMaxReplyRowsPerSequence <= kTileRows);
 
 /// A tile of index keys as tensor-core operands, straight from global memory. A dot product may take its
 /// terms in any order, so lane (g, t) holds dimensions 8t to 8t + 7 of each chunk, for blocks 4g to 4g + 3.
@@ -44,9 +44,10 @@ class KeyTile {
   }
 
   /// Scores the tile for step rows [first_row, end_row), at most kTileRows, the first at `position`.
-  __device__ __forceinline__ void score(const AttentionOp& op, const Scores& scores, int first_row,
-                                        int end_row, int position) const {
-    const float* query = op.index_queries.row(min(first_row + lane() / 4, end_row - 1));
+  /// `queries` begin with that row's.
+  __device__ __forceinline__ void score(const AttentionOp& op, FloatRows queries, const Scores& scores,
+                                        int first_row, int end_row, int position) const {
+    const float* query = queries.row(min(lane() / 4, end_row - 1 - first_row));
     float4 parts[kChunks][2];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -130,8 +131,24 @@ __device__ __forceinline__ void prefetch_tile(const StepView& step, const Sequen
   }
 }
 
-/// The grid is (blocks that share the tiles, runs of the sequence's rows, sequences).
+/// The whole block copies at most kTileRows queries into shared memory. If each warp read them for each tile,
+/// all would queue for the same few lines of the L2 cache.
 template <int kChunks>
+__device__ __forceinline__ FloatRows share_queries(FloatRows queries, int rows) {
+  constexpr int kWidth = kChunks * kChunkDims + 8;  // spreads rows over the banks
+  __shared__ alignas(16) float shared[kTileRows][kWidth];
+  const int quads = queries.width / 4;
+  for (int i = static_cast<int>(threadIdx.x); i < rows * quads; i += kScoreWarps * kWarp) {
+    copy_async(&shared[i / quads][i % quads * 4], queries.row(i / quads) + i % quads * 4);
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+  return {shared[0], kWidth};
+}
+
+/// The grid is (blocks that share the tiles, runs of the sequence's rows, sequences).
+template <int kChunks, bool kReply>
 __global__ void __launch_bounds__(kScoreWarps* kWarp)
     score_kernel(StepView step, AttentionOp op, Scores scores) {
   release_successor();
@@ -141,22 +158,34 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
       min(min(span.first_row + span.rows, scores.first_row + scores.rows), first_row + kRowsPerWarp);
   const int row_to_position = span.position - span.first_row;
   const int far = op.shape.far_blocks(end_row - 1 + row_to_position);
-  if (first_row < end_row && far > op.shape.top_blocks) {
-    const int first = static_cast<int>(blockIdx.x * kScoreWarps + threadIdx.x / kWarp) * kTileBlocks;
+  const int blocks_first = static_cast<int>(blockIdx.x) * kScoreWarps * kTileBlocks;
+  if (first_row < end_row && far > op.shape.top_blocks && blocks_first < far) {
+    const int first = blocks_first + static_cast<int>(threadIdx.x / kWarp) * kTileBlocks;
     const int stride = static_cast<int>(gridDim.x) * kScoreWarps * kTileBlocks;
     for (int block = first + stride; block < far; block += stride)
       prefetch_tile(step, span, op.cache.index_blocks, block);
+    KeyTile<kChunks> keys(step, span, op, first < far ? first : blocks_first, far);
+    wait_for_predecessor();
+
+    FloatRows queries{op.index_queries.row(first_row), op.index_queries.width};
+    if constexpr (kReply) queries = share_queries<kChunks>(queries, end_row - first_row);
     for (int block = first; block < far; block += stride) {
-      const KeyTile<kChunks> keys(step, span, op, block, far);
-      wait_for_predecessor();
+      if (block != first) keys = {step, span, op, block, far};
 #pragma unroll 1
       for (int row = first_row; row < end_row; row += kTileRows) {
-        keys.score(op, scores, row, end_row, row + row_to_position);
+        keys.score(op, {queries.row(row - first_row), queries.width}, scores, row, end_row,
+                   row + row_to_position);
       }
     }
   }
   // Other idle blocks make room at once.
   if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) wait_for_predecessor();
+}
+
+template <bool kReply>
+auto score_kernel_for(int index_dim) {
+  return index_dim <= 128 ? score_kernel<128 / kChunkDims, kReply>
+                          : score_kernel<kMaxIndexDim / kChunkDims, kReply>;
 }
 
 static_assert(sizeof(TopK) == ChoiceLayout::kTopKBytes);
@@ -222,8 +251,8 @@ void launch_scoring(const Context& context, const StepView& step, const Attentio
                               : ceil_div(context.device.multiprocessors, std::min(step.sequences, 4));
   const dim3 blocks(std::min(most_blocks, tiles / kScoreWarps), ceil_div(scores.rows, kRowsPerWarp),
                     step.sequences);
-  const auto kernel =
-      op.shape.index_dim <= 128 ? score_kernel<128 / kChunkDims> : score_kernel<kMaxIndexDim / kChunkDims>;
+  const auto kernel = step.row_class == RowClass::Reply ? score_kernel_for<true>(op.shape.index_dim)
+                                                        : score_kernel_for<false>(op.shape.index_dim);
   launch(context, kernel, {blocks, dim3(kScoreWarps * kWarp)}, step, op, scores);
 }
 

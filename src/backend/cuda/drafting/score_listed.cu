@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   const Bf16* input = lane / 4 < span.rows ? op.input.row<Bf16>(span.first_row + lane / 4) : nullptr;
   float2 sum{};
-#pragma unroll 2
+#pragma unroll(Format::kInBlocks ? 2 : 5)
   for (int slab = warp; slab < slabs; slab += kWarps) {
     const float2 part = row.multiply(slab, input, op.input.width);
     sum = {sum.x + part.x, sum.y + part.y};

@@ -128,6 +128,11 @@ class Backend : public Footprint {
   virtual void project(const StepView& step, const Linear& linear, Operand input, FloatRows out) = 0;
   virtual void project_gated(const StepView& step, const Linear& linear, Operand input, Operand out) = 0;
   virtual void norm(const StepView& step, const NormOp& op) = 0;
+  virtual void hand_over(const StepView& step, const HandOverOp& op) {
+    project(step, *op.mixer_out, op.mixed, op.norm.addend);
+    norm(step, op.norm);
+    project_gated(step, *op.gate_up, op.norm.out, op.hidden);
+  }
   virtual void add_parts(const StepView& step, const PartsOp& op) = 0;
   virtual void cross_boundary(const StepView& step, const BoundaryOp& op) = 0;
   virtual void delta_rule(const StepView& step, const DeltaRuleOp& op) = 0;

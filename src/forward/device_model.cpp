@@ -98,7 +98,12 @@ std::span<const Token> DeviceModel::run(const Batch& batch) {
 }
 
 void DeviceModel::choose_view(Sequence& sequence) {
-  if (retriever_ && retriever_->choose_view(sequence)) overwrite_activations();
+  try {
+    if (retriever_ && retriever_->choose_view(sequence)) overwrite_activations();
+  } catch (...) {
+    overwrite_activations();
+    throw;
+  }
 }
 
 std::span<const Token> DeviceModel::guesses(int member) const {
@@ -111,7 +116,7 @@ std::span<const float> DeviceModel::guess_logits(int member) const {
   return std::span(drafts_->chain(member).logits).subspan(1, guessed_);
 }
 
-/// The tower borrows the activations, inputs and scratch memory, which keep nothing from step to step.
+/// The tower borrows the activations, inputs and scratch memory, which keep nothing that a step needs.
 std::vector<float> DeviceModel::encode_image(const ImagePixels& image,
                                              const std::function<bool()>& abandoned) {
   require(vision_ != nullptr, "internal error: the model has no vision tower");

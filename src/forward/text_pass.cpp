@@ -20,12 +20,13 @@ void TextPass::run(const StepView& step, const StepInputs& inputs, const Route& 
     backend_.cross_boundary(step, boundary_before(layer, inputs));
     if (route.taps) tap(step, layer);
 
+    Operand mixed;
     if (std::holds_alternative<DeltaWeights>(weights.mixer)) {
       const DeltaRuleOp op = delta_rule_op(layer);
       backend_.project(step, *weights.mixer_in, x.normed, op.projected);
       backend_.delta_rule(step, op);
       if (stops_at_cache) return;
-      backend_.project(step, *weights.mixer_out, op.out, x.mixer_out);
+      mixed = op.out;
     } else {
       const AttentionOp op = attention_op(layer, inputs);
       backend_.project(step, *weights.mixer_in, x.normed, op.projected);
@@ -35,17 +36,9 @@ void TextPass::run(const StepView& step, const StepInputs& inputs, const Route& 
       if (ring) backend_.retrieval().keep_queries(step, {op.queries, *ring, CacheLayout::kQueryRingRows});
       if (stops_at_cache) return;
       attend(seen, op, staged.empty() ? staged : staged.subspan(layer));
-      backend_.project(step, *weights.mixer_out, op.out, x.mixer_out);
+      mixed = op.out;
     }
-    reduce(step, x.mixer_out);
-
-    const Operand hidden = narrowed(x.hidden, model_.layers[layer].feed_forward.gate.rows());
-    backend_.norm(step, {x.input, x.mixer_out, weights.feed_forward_norm, eps, x.normed});
-    backend_.project_gated(step, *weights.gate_up, x.normed, hidden);
-    backend_.project(step, *weights.down, hidden, x.feed_forward_out);
-    if (weights.router)
-      weights_.experts->add(step, layer, *weights.router, x.normed, x.router, x.feed_forward_out);
-    reduce(step, x.feed_forward_out);
+    feed_forward(step, layer, mixed);
 
     if (weights.engram) {
       const FloatRows gathered = *ngrams++;
@@ -57,6 +50,26 @@ void TextPass::run(const StepView& step, const StepInputs& inputs, const Route& 
   }
   backend_.cross_boundary(step, boundary_before(model_.layers.size(), inputs));
   if (route.taps) tap(step, model_.layers.size());
+}
+
+void TextPass::feed_forward(const StepView& step, size_t layer, Operand mixed) {
+  const LayerWeights& weights = weights_.layers[layer];
+  const Activations& x = buffers_;
+  const NormOp norm{x.input, x.mixer_out, weights.feed_forward_norm, model_.residual.norm_eps, x.normed};
+  const Operand hidden = narrowed(x.hidden, model_.layers[layer].feed_forward.gate.rows());
+  // Ranks sum the mixer's output before the norm, and experts read the norm's own.
+  if (place_.parts.empty() && !weights.router) {
+    backend_.hand_over(step, {weights.mixer_out.get(), mixed, norm, weights.gate_up.get(), hidden});
+  } else {
+    backend_.project(step, *weights.mixer_out, mixed, x.mixer_out);
+    reduce(step, x.mixer_out);
+    backend_.norm(step, norm);
+    backend_.project_gated(step, *weights.gate_up, x.normed, hidden);
+  }
+  backend_.project(step, *weights.down, hidden, x.feed_forward_out);
+  if (weights.router)
+    weights_.experts->add(step, layer, *weights.router, x.normed, x.router, x.feed_forward_out);
+  reduce(step, x.feed_forward_out);
 }
 
 void TextPass::reduce(const StepView& step, FloatRows rows) {

@@ -59,6 +59,8 @@ class TextPass {
   [[nodiscard]] DeltaRuleOp delta_rule_op(size_t layer) const;
   [[nodiscard]] AttentionOp attention_op(size_t layer, const StepInputs& inputs) const;
   void attend(const StepView& step, const AttentionOp& op, std::span<const FrameCopies> staged);
+  /// From the mixer's output projection to the feed-forward's result.
+  void feed_forward(const StepView& step, size_t layer, Operand mixed);
   void reduce(const StepView& step, FloatRows rows);
   void tap(const StepView& step, size_t next_layer);
   void stage_next(std::span<const FrameCopies> staged);

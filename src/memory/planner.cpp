@@ -266,7 +266,8 @@ void spend_rest(MemoryPlan& plan, const PlanOptions& options, size_t budget) {
                           });
     };
     // A cache that borrows starts cold after each prompt step, so it has to be larger to be worth that.
-    const bool borrows = 2 * most_slots(true) >= 3 * most_slots(false);
+    // Ranks differ in their gaps, since only the first serves the draft models.
+    const bool borrows = options.ranks == 1 && 2 * most_slots(true) >= 3 * most_slots(false);
     set_far_cache(plan, most_slots(borrows), borrows);
   }
 

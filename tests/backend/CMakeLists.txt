@@ -5,7 +5,7 @@ target_link_libraries(bellows_op_harness PUBLIC bellows_backend_cpu bellows_back
 
 bellows_test(attention SOURCES attention_formula_test.cpp attention_layer.cpp attention_test.cpp far_cache_test.cpp
   LIBRARIES bellows_op_harness)
-bellows_test(linear SOURCES linear_test.cpp LIBRARIES bellows_op_harness)
+bellows_test(linear SOURCES hand_over_test.cpp linear_test.cpp LIBRARIES bellows_op_harness)
 bellows_test(residual SOURCES residual_test.cpp LIBRARIES bellows_op_harness)
 bellows_test(delta_rule SOURCES delta_rule_mixer.cpp delta_rule_test.cpp LIBRARIES bellows_op_harness)
 bellows_test(sampling SOURCES sampling_test.cpp LIBRARIES bellows_op_harness)

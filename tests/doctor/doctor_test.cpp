@@ -103,6 +103,7 @@ TEST_F(Doctor, NamesEachSpoiledOpOfAModelAndNoOther) {
   EXPECT_EQ(expect_each_to_be_named([&](Backend& backend) { converse(backend, workers, model); }),
             (std::set<std::string>{"project",
                                    "project_gated",
+                                   "hand_over",
                                    "norm",
                                    "cross_boundary",
                                    "delta_rule",

@@ -6,6 +6,7 @@
 
 #include "backend/cuda/cuda_backend.h"
 #include "backend/ranks/self_test.h"
+#include "backend/ranks/turns.h"
 #include "forward/loaded_model.h"
 #include "support/test_data.h"
 
@@ -89,13 +90,13 @@ std::string failure_of(RankGroup& group, const RankGroup::Work& work) {
 }
 
 /// Prompt rows and recorded reply rows, of a sequence that was saved, evicted and restored on the way.
-std::vector<float> converse(RankGroup& group, WorkerPool& workers, bool exchanges) {
+std::vector<float> converse(RankGroup& group, WorkerPool& workers) {
   const LoadedModel source("exact", data_path("golden/real-heads-mixed"), {.plan = {.context = 64}});
   const Model& model = source.description();
   MemoryPlan plan =
       plan_memory(model, {.context = 700, .prompt_rows = 640, .ranks = group.size(), .host_limit = kGiB},
                   group.backend(0), kGiB);
-  plan.parts_bytes = exchanges ? parts_bytes(model, plan.caches) : 0;
+  plan.parts_bytes = parts_bytes(model, plan.caches);  // even for a rank alone
   DeviceModel device(model, plan, group.backend(0), workers, {.record_replies = true, .ranks = &group});
 
   auto sequence = std::make_unique<Sequence>(device.pool());
@@ -187,7 +188,7 @@ TEST_F(SeparateDevices, ARankThatCannotBeStoppedEndsTheProcess) {
 TEST_F(SeparateDevices, GiveTheBitsOfRanksThatTakeTurns) {
   RankGroup separate = connect(2, std::make_unique<Wires>(2));
   RankGroup shared(separate.backend(0), 2);
-  EXPECT_TRUE(same_bits(converse(separate, workers, true), converse(shared, workers, true)));
+  EXPECT_TRUE(same_bits(converse(separate, workers), converse(shared, workers)));
 }
 
 /// Any other failure is left for the test to meet.
@@ -207,9 +208,9 @@ TEST(NcclOnGpu, ARankAloneKeepsItsBitsInsideRecordedSteps) {
   const std::vector gpus{gpu.get()};
   if (!has_nccl(gpus)) GTEST_SKIP() << "needs NCCL";
   RankGroup joined(gpus, make_nccl_transport(gpus));
-  RankGroup alone(*gpu);
+  RankGroup alone(gpus, std::make_unique<Turns>(*gpu, 1));
   EXPECT_TRUE(reduces_rightly(joined));
-  EXPECT_TRUE(same_bits(converse(joined, workers, true), converse(alone, workers, false)));
+  EXPECT_TRUE(same_bits(converse(joined, workers), converse(alone, workers)));
 }
 
 TEST(NcclOnGpu, TwoGpusGiveTheBitsOfRanksThatTakeTurns) {
@@ -221,7 +222,7 @@ TEST(NcclOnGpu, TwoGpusGiveTheBitsOfRanksThatTakeTurns) {
     GTEST_SKIP() << "needs GPUs of one kind, and NCCL";
   RankGroup separate(gpus, make_nccl_transport(gpus));
   RankGroup shared(*gpus[0], 2);
-  EXPECT_TRUE(same_bits(converse(separate, workers, true), converse(shared, workers, true)));
+  EXPECT_TRUE(same_bits(converse(separate, workers), converse(shared, workers)));
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ struct Device {
   std::string name;
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most for one block
-  int capability = 0;    // of the code that runs on it, such as 86 or 90
+  int l2_bytes = 0;
+  int capability = 0;  // of the code that runs on it, such as 86 or 90
 };
 
 /// Where ops are queued, and what they may use.

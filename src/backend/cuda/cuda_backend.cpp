@@ -166,13 +166,13 @@ class CudaBackend final : public CudaFootprint<Backend> {
   void copy(std::span<const Copy> copies) override { queue_copies(copies, context().stream); }
 
   void copy_aside(std::span<const Copy> copies) override {
-    hand_over(context().stream, aside_.get());
+    order_streams(context().stream, aside_.get());
     queue_copies(copies, aside_.get());
     copying_aside_ = true;
   }
 
   void await_aside() override {
-    if (std::exchange(copying_aside_, false)) hand_over(aside_.get(), context().stream);
+    if (std::exchange(copying_aside_, false)) order_streams(aside_.get(), context().stream);
   }
 
   void fill_with_zeros(std::span<std::byte> device) override {
@@ -204,6 +204,15 @@ class CudaBackend final : public CudaFootprint<Backend> {
   }
 
   void norm(const StepView& step, const NormOp& op) override { cuda::norm(context(), step, op); }
+
+  void hand_over(const StepView& step, const HandOverOp& op) override {
+    if (!splits_norm(step, op)) {
+      Backend::hand_over(step, op);
+      return;
+    }
+    product_after(*op.mixer_out);
+    hand_over_with_split_norm(context(), step, op, product_after(*op.gate_up));
+  }
 
   void add_parts(const StepView& step, const PartsOp& op) override { cuda::add_parts(context(), step, op); }
 
@@ -272,7 +281,7 @@ class CudaBackend final : public CudaFootprint<Backend> {
   const Linear* product_after(const Linear& linear) { return recording_ ? order_.visit(linear) : nullptr; }
 
   /// Makes `later` wait for what `earlier` holds now.
-  void hand_over(cudaStream_t earlier, cudaStream_t later) {
+  void order_streams(cudaStream_t earlier, cudaStream_t later) {
     check(cudaEventRecord(handover_.get(), earlier), "ordering copies");
     check(cudaStreamWaitEvent(later, handover_.get()), "ordering copies");
   }

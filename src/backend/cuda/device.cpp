@@ -20,7 +20,8 @@ Device open_device(int index) {
   Device device{.index = index,
                 .name = properties.name,
                 .multiprocessors = properties.multiProcessorCount,
-                .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)};
+                .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+                .l2_bytes = properties.l2CacheSize};
   const int card = properties.major * 10 + properties.minor;
   require(card == 86 || card == 89 || card == 90 || card == 120,
           "{} has compute capability {}.{}, and Bellows runs on 8.6, 8.9, 9.0 and 12.0: pass --device cpu",

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/ops/residual.h"
 #include "checkpoint/stored_matrix.h"
 
 namespace bellows {
@@ -31,6 +32,16 @@ struct LinearSpec {
 class Linear {
  public:
   virtual ~Linear() = default;
+};
+
+/// From a mixer to its feed-forward: norm.addend = mixer_out(mixed), then the norm, then hidden =
+/// gate_up(norm.out). A backend may put off the norm's scale, so norm.out is left undefined.
+struct HandOverOp {
+  const Linear* mixer_out = nullptr;
+  Operand mixed;
+  NormOp norm;
+  const Linear* gate_up = nullptr;
+  Operand hidden;
 };
 
 }  // namespace bellows

@@ -55,6 +55,11 @@ void OpWatcher::project_gated(const StepView& step, const Linear& linear, Operan
   report("project_gated", step, kChain, {array(out)});
 }
 
+void OpWatcher::hand_over(const StepView& step, const HandOverOp& op) {
+  inner_.hand_over(step, op);
+  report("hand_over", step, kChain, {array(op.norm.addend), array(op.hidden)});
+}
+
 void OpWatcher::norm(const StepView& step, const NormOp& op) {
   inner_.norm(step, op);
   report("norm", step, kRounded, {array(op.out)});

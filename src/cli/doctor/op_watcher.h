@@ -112,6 +112,7 @@ class OpWatcher : public Backend, private DraftOps, private ExpertOps, private V
   VisionOps& vision() override { return *this; }
 
   void project(const StepView& step, const Linear& linear, Operand input, FloatRows out) override;
+  void hand_over(const StepView& step, const HandOverOp& op) override;
   void project_gated(const StepView& step, const Linear& linear, Operand input, Operand out) override;
   void norm(const StepView& step, const NormOp& op) override;
   void add_parts(const StepView& step, const PartsOp& op) override { inner_.add_parts(step, op); }

@@ -22,12 +22,19 @@ void share_work(const Device& device, DeviceLinear& linear, std::span<const Pane
   linear.blocks = plan.blocks;
   linear.block_pieces = plan.block_pieces;
   linear.pieces = upload(device, pieces, plan.pieces);
+  // A whole warp must add up each half of a panel.
+  linear.takes_norm = !linear.with_blocks && std::ranges::none_of(plan.pieces, [](const Piece& piece) {
+    return piece.direct() || (piece.panel.column | piece.panel.rows) % SplitNorm::kColumns != 0;
+  });
   linear.block_starts.clear();
   for (size_t first = 0; first < plan.pieces.size(); first += plan.block_pieces) {
     const Piece& piece = plan.pieces[first];
     linear.block_starts.push_back(
         static_cast<uint32_t>((piece.panel.record(piece.first_record) - linear.memory.data()) / 16));
   }
+  const Panel& last = panels.back();
+  linear.block_starts.push_back(static_cast<uint32_t>(
+      (last.record(last.record_count(linear.input_width)) - linear.memory.data()) / 16));
 }
 
 }  // namespace
@@ -81,6 +88,25 @@ void project(const Context& context, const StepView& step, const Linear& linear,
   } else {
     multiply_prompt_expanded(context, loaded, step.rows, input, out);
   }
+}
+
+bool splits_norm(const StepView& step, const HandOverOp& op) {
+  return step.row_class == RowClass::Reply && static_cast<const DeviceLinear*>(op.mixer_out)->takes_norm &&
+         static_cast<const DeviceLinear*>(op.gate_up)->takes_norm &&
+         op.norm.out.width <= SplitNorm::kMostParts * SplitNorm::kColumns;
+}
+
+void hand_over_with_split_norm(const Context& context, const StepView& step, const HandOverOp& op,
+                               const Linear* next) {
+  if (step.rows == 0) return;
+  const auto& first = static_cast<const DeviceLinear&>(*op.mixer_out);
+  const auto& second = static_cast<const DeviceLinear&>(*op.gate_up);
+  const SplitNorm norm{Arena(context.scratch).take<float>(size_t{SplitNorm::kMostParts} * step.rows),
+                       op.norm};
+  multiply_reply(context, first, &second, step.rows, op.mixed, {op.norm.addend.data, op.norm.addend.stride()},
+                 norm);
+  multiply_reply(context, second, static_cast<const DeviceLinear*>(next), step.rows, op.norm.out,
+                 {op.hidden.data, op.hidden.width}, norm);
 }
 
 }  // namespace bellows::cuda

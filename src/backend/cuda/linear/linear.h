@@ -22,4 +22,9 @@ std::unique_ptr<Linear> without_outputs(const Device& device, const Linear& line
 void project(const Context& context, const StepView& step, const Linear& linear, const Linear* next,
              Operand input, ProductOut out);
 
+/// Whether the op's two products can do its norm themselves. The number of rows plays no part.
+bool splits_norm(const StepView& step, const HandOverOp& op);
+void hand_over_with_split_norm(const Context& context, const StepView& step, const HandOverOp& op,
+                               const Linear* next);
+
 }  // namespace bellows::cuda

@@ -27,13 +27,13 @@ inline constexpr int kSlabRowBytes = kSlabColumns * sizeof(Bf16);
 /// would otherwise fall idle.
 struct LookAhead {
   static constexpr int kParts = 8;
-  static constexpr int kPartBytes = 16 * 1024;
 
   const std::byte* memory;
   const Piece* pieces;
   int block_pieces;
-  int blocks;                             // 0 if there is nothing to fetch
-  uint32_t starts[WorkPlan::kMaxBlocks];  // in units of 16 bytes
+  int blocks;  // 0 if there is nothing to fetch
+  int part_bytes;
+  uint32_t starts[WorkPlan::kMaxBlocks + 1];  // of each block's weights, and their end; in units of 16 bytes
 };
 
 struct ReplyArguments {
@@ -81,15 +81,17 @@ __device__ void fetch_weights(Ring ring, const Piece* first, const Piece* end, c
   if (static_cast<int>(blockIdx.x) >= ahead.blocks) return;
   if (lane < ahead.block_pieces) prefetch_to_l2(ahead.pieces + blockIdx.x * ahead.block_pieces + lane);
   const std::byte* next = ahead.memory + size_t{ahead.starts[blockIdx.x]} * 16;
+  int left = static_cast<int>(ahead.starts[blockIdx.x + 1] - ahead.starts[blockIdx.x]) * 16;
   const Ring full = ring;
 #pragma unroll 1
-  for (int part = 0; part < LookAhead::kParts; ++part, next += LookAhead::kPartBytes) {
+  for (int part = 0; part < LookAhead::kParts && left > 0; ++part) {
     // Keep to the ring's pace, for the one lap that is left of it.
     if (part == 0 || ring.data() != full.data()) {
       ring.wait_for_room();
       ring.advance();
     }
-    stream_to_l2(next, LookAhead::kPartBytes, lane);
+    stream_to_l2(next + part * ahead.part_bytes, min(left, ahead.part_bytes), lane);
+    left -= ahead.part_bytes;
   }
 }
 
@@ -146,7 +148,7 @@ class ReplyBlock {
   template <int kBatch>
   __device__ __forceinline__ void add(Piece piece) const {
     constexpr int kRows = std::min(Build::kGroups, Build::kAddedLoads / (2 * kBatch));
-    add_siblings<Build::kGroups, kRows, kBatch>(args_.to, piece, warp_, kWarps, lane_);
+    add_siblings<Build::kGroups, kRows, kBatch, !Build::kWithBlocks>(args_.to, piece, warp_, kWarps, lane_);
   }
 
   __device__ __forceinline__ Ring make_ring() const {

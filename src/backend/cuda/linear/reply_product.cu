@@ -86,27 +86,30 @@ struct Build : MmaBuild<kGroups> {
   }
 };
 
-LookAhead look_ahead(const DeviceLinear* next) {
-  constexpr size_t kBytes = size_t{LookAhead::kParts} * LookAhead::kPartBytes;
-  if (next == nullptr || next->memory.size() < kBytes) return {};
-  LookAhead ahead{next->memory.data(), next->pieces, next->block_pieces, next->blocks};
-  const auto last_start = static_cast<uint32_t>((next->memory.size() - kBytes) / 16);
-  std::ranges::transform(next->block_starts, ahead.starts,
-                         [&](uint32_t start) { return std::min(start, last_start); });
+/// Narrow codes are bound by unpacking, and gain from a shorter start. Half of the L2 cache is the limit.
+LookAhead look_ahead(const Device& device, const DeviceLinear* next) {
+  constexpr int kBytesPerBit = 48 * 1024;
+  constexpr int kWidestBits = 4;
+  if (next == nullptr) return {};
+  const int bytes = std::min(kBytesPerBit * std::min<int>(next->panels.front().bits, kWidestBits),
+                             device.l2_bytes / 2 / next->blocks);
+  LookAhead ahead{next->memory.data(), next->pieces, next->block_pieces, next->blocks,
+                  round_up(bytes / LookAhead::kParts, 128)};
+  std::ranges::copy(next->block_starts, ahead.starts);
   return ahead;
 }
 
 }  // namespace
 
 void multiply_reply(const Context& context, const DeviceLinear& linear, const DeviceLinear* next, int rows,
-                    Operand input, ProductOut out) {
+                    Operand input, ProductOut out, const SplitNorm& norm) {
   require(rows <= std::min(context.limits.reply_rows, kMaxReplyRows),
           "a step has {} reply rows, more than planned", rows);
   const ReplyArguments args{.pieces = linear.pieces,
                             .block_pieces = linear.block_pieces,
                             .input = input,
-                            .to = {out, reinterpret_cast<float*>(context.exchange.data()), rows},
-                            .ahead = look_ahead(next)};
+                            .to = {out, reinterpret_cast<float*>(context.exchange.data()), rows, norm},
+                            .ahead = look_ahead(context.device, next)};
   if (linear.with_blocks) return launch_reply_with_blocks(context, linear, args);
   const int groups = reply_groups(rows);
   if (groups == 1) return launch_mma_reply<Build<1>>(context, linear.blocks, args);

@@ -9,6 +9,7 @@
 
 #include "backend/cuda/linear/placement.h"
 #include "backend/cuda/linear/results.cuh"
+#include "backend/cuda/linear/split_norm.cuh"
 #include "backend/cuda/linear/work_plan.h"
 
 namespace bellows::cuda {
@@ -30,6 +31,7 @@ struct ReplyOut {
   ProductOut out;
   float* slots;  // [slot, kGroups * kGroupRows, kPanelRows]: known strides save the adders' arithmetic
   int rows;
+  SplitNorm norm;
 };
 
 template <int kGroups>
@@ -84,7 +86,7 @@ __device__ __forceinline__ void take_sums(float4 (&sums)[kCount], Present presen
 /// Adds up this block's share of the rows of a piece's siblings, which form two runs: a gate's and its
 /// partner's, or else just two halves. A warp takes half a panel of kRows rows at a time, and loads kBatch
 /// siblings of each run at once.
-template <int kGroups, int kRows, int kBatch>
+template <int kGroups, int kRows, int kBatch, bool kTakesNorm>
 __device__ __forceinline__ void add_siblings(const ReplyOut& to, const Piece& piece, int warp, int warps,
                                              int lane) {
   const int panel_row = warp % 2 * (kPanelRows / 2) + 4 * lane;
@@ -94,6 +96,12 @@ __device__ __forceinline__ void add_siblings(const ReplyOut& to, const Piece& pi
 #pragma unroll 1
   for (int first_row = warp / 2 * piece.adders + piece.adder; first_row < to.rows;
        first_row += kRows * row_step) {
+    NormShare<kRows> norm(to.norm, kTakesNorm, piece.panel.column + panel_row);
+    const auto fetch_norm = [&] {
+      norm.fetch(piece.gated, [&](int i) { return min(first_row + i * row_step, to.rows - 1); });
+    };
+    // Few rows leave the registers to fetch it during the wait for the siblings.
+    if constexpr (kGroups <= 2) fetch_norm();
     float4 totals[2 * kRows] = {};  // [row, run]
 #pragma unroll 1
     for (int first = 0; first < max(counts[0], counts[1]); first += kBatch) {
@@ -114,16 +122,20 @@ __device__ __forceinline__ void add_siblings(const ReplyOut& to, const Piece& pi
 #pragma unroll
       for (int i = 0; i < 2 * kRows * kBatch; ++i) totals[i / kBatch] = totals[i / kBatch] + sums[i];
     }
+    if constexpr (kGroups > 2) fetch_norm();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = first_row + i * row_step;
       if (row >= to.rows) break;
       if (piece.gated) {
+        const float scale = norm.scale(i);
         store_bf16(result_address<Bf16>(to.out, piece.panel, panel_row, row),
-                   silu(totals[2 * i]) * totals[2 * i + 1]);
+                   silu(scale * totals[2 * i]) * (scale * totals[2 * i + 1]));
       } else {
+        const float4 total = totals[2 * i] + totals[2 * i + 1];
         write_floats(result_address<float>(to.out, piece.panel, panel_row, row), piece.panel, panel_row,
-                     totals[2 * i] + totals[2 * i + 1]);
+                     total);
+        norm.write(i, row, total);
       }
     }
   }

@@ -2,62 +2,10 @@
 
 // A ring of stages in shared memory, which some warps fill while others drain it.
 
+#include "backend/cuda/barrier.cuh"
 #include "backend/cuda/device_math.cuh"
 
 namespace bellows::cuda {
-
-/// A barrier whose waiters need not arrive. A phase ends with the last expected arrival.
-class Barrier {
- public:
-  /// A block-wide barrier must come between this and any use.
-  __device__ __forceinline__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-#endif
-  }
-
-  __device__ __forceinline__ void arrive() {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
-                 : "memory");
-  }
-
-  /// Arrives once this thread's earlier copy_async calls have finished.
-  __device__ __forceinline__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  /// From capability 9.0: arrives, and keeps the phase open until bulk copies have brought this many bytes.
-  __device__ __forceinline__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
-  }
-
-  /// Whether the phase with this parity has ended. On a new barrier, parity 1 has.
-  __device__ __forceinline__ bool ended(int parity) {
-    uint32_t result;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(result)
-                 : "r"(shared_address(this)), "r"(parity)
-                 : "memory");
-    return result != 0;
-  }
-
-  __device__ __forceinline__ void wait(int parity) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
-            shared_address(this)),
-        "r"(parity)
-        : "memory");
-#else
-    while (!ended(parity)) __nanosleep(20);
-#endif
-  }
-
- private:
-  uint64_t state_;
-};
 
 /// One thread's place in the ring. Each stage ends with its two barriers.
 class Ring {

@@ -36,10 +36,11 @@ struct Mix {
 
 __device__ void normalise(float& a, float& b, float& c, float& d) {
   const float factor = __fdividef(1.0F, fmaxf((a + b) + (c + d), 1e-9F));
-  a *= factor;
-  b *= factor;
-  c *= factor;
-  d *= factor;
+  // Never fused with the next sum, so that every copy of this code rounds alike.
+  a = __fmul_rn(a, factor);
+  b = __fmul_rn(b, factor);
+  c = __fmul_rn(c, factor);
+  d = __fmul_rn(d, factor);
 }
 
 __device__ Mix make_mix(const float* coefficients, int sinkhorn_rounds) {
@@ -397,7 +398,8 @@ void cross_streams(const Context& context, int rows, const BoundaryOp& op, float
   constexpr int kMostClusteredRows = 16;
   const dim3 blocks(hyper_slices(op.shape.width), rows);
   const Grid clusters{.blocks = blocks, .threads = kThreads, .clustered = true};
-  if (rows <= kMostClusteredRows && allow_clusters(context, cross_streams_kernel, clusters)) {
+  // A block that is alone in its cluster may not send.
+  if (rows <= kMostClusteredRows && blocks.x > 1 && allow_clusters(context, cross_streams_kernel, clusters)) {
     return launch(context, cross_streams_kernel, clusters, op);
   }
   write_streams(context, rows, op, sums);

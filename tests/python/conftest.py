@@ -17,6 +17,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the models run")
 
 
+def run(*command, **options):
+    """Whatever its exit status."""
+    words = list(map(str, command))
+    return subprocess.run(words, capture_output=True, text=True, check=False, timeout=600, **options)
+
+
 class Server:
     """A `bellows serve` process that is ready to answer, on a free loopback port."""
 

@@ -4,20 +4,16 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
+from conftest import run
 
 STORIES = Path(__file__).resolve().parents[1] / "data/pocket/eval.txt"
 
 # Pocket's README rounds to 5e-5. Sixteen-bit arithmetic moves a log-probability by about 0.01 either way, so the
 # mean of 20,000 by 7e-5 and a perplexity of 1.72 by 1.2e-4. The two published figures are 1.9e-3 apart.
 PERPLEXITY_TOLERANCE = 5e-4
-
-
-def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=600, **options)
 
 
 @pytest.fixture(scope="module")

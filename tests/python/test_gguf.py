@@ -2,10 +2,10 @@
 
 import functools
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
+from conftest import run
 
 np = pytest.importorskip("numpy")
 gguf = pytest.importorskip("gguf")
@@ -23,10 +23,6 @@ MAX_KL = 2e-3
 # Each recipe of llama-quantize, and the type that it is here for.
 RECIPES = {kind: kind for kind in ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q2_K", "Q6_K", "IQ4_XS")}
 RECIPES |= {f"{kind}_M": kind for kind in ("Q3_K", "Q4_K", "Q5_K")}
-
-
-def run(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
 
 
 def output(*command):

@@ -2,18 +2,14 @@
 
 import array
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
+from conftest import run
 
 GOLDEN = Path(__file__).resolve().parents[1] / "data/golden/tiny-mixed"
 POCKET = Path(__file__).resolve().parents[1] / "data/pocket"
 NPY_HEADER_BYTES = 128
-
-
-def run(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
 
 
 def assert_one_line(result, status, text):

@@ -5,12 +5,12 @@ import hashlib
 import json
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import httpx
 import pytest
+from conftest import run
 
 ROOT = Path(__file__).parents[2]
 MIXED = "synth:volundr-32b-mixed"
@@ -26,10 +26,6 @@ OBSOLETE = {
     "--prefix-cache-mem": "host",
     "--image": "latest",
 }
-
-
-def run(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=120)
 
 
 @pytest.fixture(scope="module")

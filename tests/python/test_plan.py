@@ -3,10 +3,10 @@
 import json
 import random
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
+from conftest import run
 
 GIB = 1 << 30
 TINY = Path(__file__).resolve().parents[1] / "data/golden/tiny-mixed"
@@ -19,10 +19,6 @@ DRAFT_MODELS = ["--drafter", "synth", "--mtp", "synth"]
 def no_card(monkeypatch):
     """So that plans do not depend on this machine's card or RAM."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
-def run(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=300)
 
 
 @pytest.fixture

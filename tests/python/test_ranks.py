@@ -1,19 +1,15 @@
 """--tp: a model split among ranks, here all on one device."""
 
 import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from conftest import run
 from test_serve import CASES, whole
 from test_sessions import chat, check_recall, opening
 
 GIB = 2**30
 SPLIT = ["--gpu", "0,0"]
-
-
-def run(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=120)
 
 
 @pytest.fixture

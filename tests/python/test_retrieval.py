@@ -1,11 +1,11 @@
 """--kv-budget: its logits against transformers under the documented rule, recall, plans and the server."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import openai
 import pytest
+from conftest import run
 
 GIB = 1 << 30
 QWEN = "synth:qwen-27b-q3"
@@ -14,10 +14,6 @@ STORIES = Path(__file__).resolve().parents[1] / "data/pocket/eval.txt"
 # A budget of eight pages: the first, the one being written, the one before it, and five more.
 PAGE, BUDGET, CHOICES = 64, 512, 5
 QUERY_ROWS, GROUP = 32, 16
-
-
-def run(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=300)
 
 
 def json_of(*command):

@@ -74,7 +74,7 @@ void StepWriter::map_pages(const Batch& batch, Staging* staging) {
   for (PageTable* table : tables_) table->write_edits(page_edits_, staging);
 }
 
-void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) {
+void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) const {
   int row = 0;
   for (int index = 0; const auto& [sequence, rows, drafts, rows_to_come] : batch.members) {
     inputs.spans[index] = {.first_row = row,
@@ -82,7 +82,7 @@ void StepWriter::write_spans(const Batch& batch, const StepInputs& inputs) {
                            .position = sequence->position(),
                            .pending = sequence->pending_,
                            .table = sequence->pages_.first_entry()};
-    sequence->pending_ = DeltaCache::rows_left_pending(batch.row_class, inputs.spans[index]);
+    sequence->pending_ = rows_left_pending(pool_.layout().log_rows, batch.row_class, inputs.spans[index]);
     sequence->uncommitted_ = rows;
     sequence->last_class_ = batch.row_class;
     sequence->tokens_.resize(sequence->position());

@@ -32,7 +32,7 @@ class StepWriter {
 
  private:
   void map_pages(const Batch& batch, Staging* staging);
-  static void write_spans(const Batch& batch, const StepInputs& inputs);
+  void write_spans(const Batch& batch, const StepInputs& inputs) const;
   static void write_view_spans(const Batch& batch, std::span<const SequenceSpan> spans, SequenceSpan* out);
   void write_row(const Batch& batch, int index, const StepInputs& inputs) const;
   void write_lists(const Batch& batch, const StepInputs& inputs, Arena& arena) const;

@@ -1,6 +1,7 @@
 #include "memory/cache_layout.h"
 
 #include <bit>
+#include <utility>
 
 #include "arch/companions.h"
 #include "backend/arena.h"
@@ -31,12 +32,17 @@ class StreamPlacer {
   LayerCache operator()(const DeltaRule& mixer) {
     const DeltaShape& shape = mixer.shape;
     const int head_bytes = shape.head_dim * kFloatBytes;
-    DeltaCache cache{.step_rows = layout_.limits.reply_rows_per_sequence};
+    const int step_rows = layout_.limits.reply_rows_per_sequence;
+    if (layout_.log_rows == 0) {
+      // Beyond a step's rows, the log gets only those that cost no frame.
+      const auto in_one_frame = static_cast<int>(layout_.frame_bytes) / (shape.value_heads * 3 * head_bytes);
+      layout_.log_rows = std::max(step_rows, std::min(in_one_frame, kMostGatheredRows));
+    }
+    DeltaCache cache{.step_rows = step_rows, .log_rows = layout_.log_rows};
     cache.state = place(StreamKind::State, Retention::Fixed, shape.value_heads, shape.head_dim * head_bytes);
     cache.conv =
         place(StreamKind::Conv, Retention::Fixed, shape.conv_heads(), cache.conv_ring() * head_bytes);
-    cache.log =
-        place(StreamKind::Log, Retention::Fixed, shape.value_heads, cache.log_rows() * 3 * head_bytes);
+    cache.log = place(StreamKind::Log, Retention::Fixed, shape.value_heads, cache.log_rows * 3 * head_bytes);
     return cache;
   }
 
@@ -104,7 +110,10 @@ class StreamPlacer {
   Stream place(StreamRule rule, int row_bytes) {
     const size_t least_rows = rule.retention == Retention::Fixed ? 1 : AttentionCache::kMinPageRows;
     least_frame_bytes_ = std::max(least_frame_bytes_, Arena::padded(least_rows * row_bytes));
-    const size_t page_rows = std::max(least_rows, layout_.frame_bytes / row_bytes);
+    size_t page_rows = std::max(least_rows, layout_.frame_bytes / row_bytes);
+    // A page that holds the whole log may have rows past its frame, since they are never used.
+    if (rule.kind == StreamKind::Log && std::cmp_greater_equal(page_rows, rule.extent))
+      page_rows = std::bit_ceil(page_rows);
 
     rule.stream = {.first_entry = layout_.table_entries,
                    .page_shift = std::countr_zero(std::bit_floor(page_rows)),

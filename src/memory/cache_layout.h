@@ -122,6 +122,7 @@ struct CacheLayout {
   size_t frame_bytes = 0;
   int ranks = 1;          // that each hold such caches for their own heads, in frames of the same numbers
   int table_entries = 0;  // of one sequence
+  int log_rows = 0;       // of every DeltaCache
   std::vector<StreamRule> streams;
   std::vector<LayerCache> layers;
   DraftCaches drafts;

@@ -202,8 +202,8 @@ void Mixer::commit(const std::vector<Turn>& turns, RowClass row_class) {
   for (const Turn& turn : turns) {
     sequences_[turn.sequence].outputs.append(out.slice(first_row, turn.rows));
     int& pending = sequences_[turn.sequence].pending;
-    pending =
-        DeltaCache::rows_left_pending(row_class, {.rows = turn.rows + turn.rejected, .pending = pending});
+    pending = rows_left_pending(op_.cache.log_rows, row_class,
+                                {.rows = turn.rows + turn.rejected, .pending = pending});
     if (row_class == RowClass::Reply) pending += turn.rows;
     first_row += turn.rows + turn.rejected;
   }

@@ -198,7 +198,7 @@ TEST_P(DeltaRule, RowsThatGatherInTheLogGiveTheBitsOfRowsStoredAtOnce) {
   Mixer stored(fast(), problem, 8);
   Mixer gathered(fast(), problem, 8);
   // Every count of pending rows meets a rejected row, and then a prompt.
-  for (int replies = 1; replies <= DeltaCache::kGatheredRows + 1; ++replies) {
+  for (int replies = 1; replies <= kMostGatheredRows + 1; ++replies) {
     for (int i = 0; i < replies; ++i) {
       stored.reply({{0, 1}});
       stored.reply({{0, 0}});

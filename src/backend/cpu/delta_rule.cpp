@@ -142,7 +142,7 @@ void run_head(const Arithmetic& math, const StepView& step, const DeltaRuleOp& o
   };
 
   const Recurrence stored(math, op, head, state.data());
-  const int left = DeltaCache::rows_left_pending(step.row_class, span);
+  const int left = rows_left_pending(op.cache.log_rows, step.row_class, span);
   if (left == 0) fold_pending(stored);
   if (step.row_class == RowClass::Prompt) {
     std::vector<float> update(static_cast<size_t>(dim) * 3);

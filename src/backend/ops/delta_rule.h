@@ -26,20 +26,19 @@ struct DeltaCache {
   /// Row n is value head n's log, [log_rows, 3, head_dim]: decay, k and u of each pending row.
   Stream log;
   int step_rows = 1;  // StepLimits::reply_rows_per_sequence
+  int log_rows = 1;   // at least as many
 
-  /// Storing S costs as much as reading it, so short reply steps let up to this many rows gather in the log.
-  static constexpr int kGatheredRows = 4;
-
-  [[nodiscard]] constexpr int log_rows() const { return std::max(step_rows, +kGatheredRows); }
   [[nodiscard]] constexpr int conv_ring() const { return step_rows + DeltaShape::kConvTaps - 1; }
-
-  /// How many of the span's pending rows are still in the log after its step: all or none.
-  static constexpr int rows_left_pending(RowClass row_class, const SequenceSpan& span) {
-    const bool gathers =
-        row_class == RowClass::Reply && span.rows > 0 && span.pending + span.rows <= kGatheredRows;
-    return gathers ? span.pending : 0;
-  }
 };
+
+/// Storing S costs as much as reading it, so short reply steps let up to this many rows gather in the log.
+inline constexpr int kMostGatheredRows = 4;
+
+/// How many of the span's pending rows are still in a log of `log_rows` after its step: all or none.
+constexpr int rows_left_pending(int log_rows, RowClass row_class, const SequenceSpan& span) {
+  const bool fits = span.pending + span.rows <= std::min(log_rows, +kMostGatheredRows);
+  return row_class == RowClass::Reply && span.rows > 0 && fits ? span.pending : 0;
+}
 
 /// The whole mixer between its two projections. For each row and value head, in order of position:
 ///

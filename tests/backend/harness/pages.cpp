@@ -60,11 +60,14 @@ std::vector<StreamShape> attention_streams(const AttentionShape& shape, const St
           {blocks, shape.index_dim, element_bytes, kPageRows}};
 }
 
+/// A short log has room for other rows to gather, though fewer than the most.
+int log_rows_for(int step_rows) { return std::max(step_rows, kMostGatheredRows - 1); }
+
 std::vector<StreamShape> delta_streams(const DeltaShape& shape, int step_rows) {
   const DeltaCache cache{.step_rows = step_rows};
   return {{.rows = shape.value_heads, .width = shape.head_dim * shape.head_dim, .page_rows = 2},
           {.rows = shape.conv_heads(), .width = cache.conv_ring() * shape.head_dim, .page_rows = 4},
-          {.rows = shape.value_heads, .width = cache.log_rows() * 3 * shape.head_dim, .page_rows = 2}};
+          {.rows = shape.value_heads, .width = log_rows_for(step_rows) * 3 * shape.head_dim, .page_rows = 2}};
 }
 
 }  // namespace
@@ -216,6 +219,7 @@ FarCache make_far_cache(Rig& rig, const AttentionCache& cache, int slots) {
 
 DeltaPages::DeltaPages(Rig& rig, const DeltaShape& shape, const StepLimits& limits)
     : Pages(rig, limits.sequences, delta_streams(shape, limits.reply_rows_per_sequence)),
-      cache{stream(0), stream(1), stream(2), limits.reply_rows_per_sequence} {}
+      cache{stream(0), stream(1), stream(2), limits.reply_rows_per_sequence,
+            log_rows_for(limits.reply_rows_per_sequence)} {}
 
 }  // namespace bellows::test

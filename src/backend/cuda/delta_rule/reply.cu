@@ -56,7 +56,7 @@ class ReplyBlock {
   __device__ __forceinline__ void prepare(const StepView& step) {
     auto* stored = step.cache_row<float>(span_, op_.cache.state, heads_.value);
     auto* log = step.cache_row<LogRow<kDim>>(span_, op_.cache.log, heads_.value);
-    const int left_pending = DeltaCache::rows_left_pending(step.row_class, span_);
+    const int left_pending = rows_left_pending(op_.cache.log_rows, step.row_class, span_);
     if (span_.rows > 0) {
       if (op_.shape.channel_decay()) fetch_decay_up();
       fetch_parameters(step, log + left_pending);

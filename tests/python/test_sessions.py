@@ -158,10 +158,14 @@ def test_tiers_a_small_host_and_a_restart_under_concurrent_requests(bellows, dev
         return json.loads(subprocess.run(command, capture_output=True, timeout=60, check=True).stdout)
 
     # The budget falls just short of one resident context, and the host holds only a few points.
-    alone = plan("--max-batch", "1")
+    alone, three = plan("--max-batch", "1"), plan()
+    budget = (
+        three["gpu_bytes"] - three["parts"]["caches"]["gpu_bytes"] + alone["parts"]["caches"]["gpu_bytes"] - 1
+    )
     host = alone["host_bytes"] - alone["parts"]["saved_points"]["host_bytes"] + 24 * 2**20
-    limits = ["--budget-gib", str(alone["gpu_bytes"] / 2**30), "--host-gib", str(host / 2**30)]
-    assert plan(*limits)["tiered"]
+    limits = ["--budget-gib", str(budget / 2**30), "--host-gib", str(host / 2**30)]
+    tight = plan(*limits)
+    assert tight["tiered"], tight
 
     def recall(server, number):
         facts = f"The pin for Henry is {number}. " + " ".join([FILLER] * 8)

@@ -230,13 +230,14 @@ TEST_P(LinearOp, RowsOfAnyMagnitude) {
 
 TEST_P(LinearOp, ReplyRowsHaveTheSameBitsAtEveryCount) {
   for (const LinearSpec& spec :
-       {mixture(576), gated(384, 136, {3, 128}, {2, 64}), block_mixture(256), gated(512, 136, kQ4K, kQ6K)}) {
+       {mixture(576), plain(640, {{{2, 128}, 48}, {{3, 128}, 257}, {{4, 128}, 100}}),
+        gated(384, 136, {3, 128}, {2, 64}), block_mixture(256), gated(512, 136, kQ4K, kQ6K)}) {
     Values input = inputs(kMaxReplyRows, spec);
     for (int row = 3; row < input.rows; row += 4) input.at(row, row) = 65536;
     expect_match(spec, input);
     const Product product(fast(), spec);
     const Values all = product(RowClass::Reply, input);
-    for (const int rows : {1, 7, 8, 9, 16, 17, 48, 49, 100, 128}) {
+    for (const int rows : {1, 7, 8, 9, 16, 17, 48, 49, 96, 100, 128}) {
       const int first = input.rows - rows;  // so that each row changes its place too
       EXPECT_TRUE(same_bits(product(RowClass::Reply, input.slice(first, rows)), all.slice(first, rows)));
     }

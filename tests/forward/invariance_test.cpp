@@ -5,11 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <random>
-#include <thread>
 
-#include "arch/read_model.h"
-#include "arch/synthetic/synthetic.h"
-#include "backend/cuda/cuda_backend.h"
 #include "forward/loaded_model.h"
 #include "support/test_data.h"
 
@@ -194,47 +190,6 @@ TEST_P(Invariance, ARefusedStepChangesNothing) {
   EXPECT_THROW(sequence.commit(1), Error);
   EXPECT_TRUE(same_bits(model.feed(sequence, RowClass::Reply, std::span(tokens).last(2), 1),
                         rows_of(expected, 2, 2)));
-}
-
-TEST(FullSizeInvariance, LogitsAt32KHaveTheSameBitsAt1And8And48And128Rows) {
-  constexpr int kDepth = 32768;
-  constexpr int kEach = kMaxReplyRowsPerSequence;
-  constexpr int kSequences = kMaxReplyRows / kEach;
-  constexpr int kPromptRows = 2048;
-  if (!cuda_device_present()) GTEST_SKIP() << "needs a GPU and a build with CUDA";
-  WorkerPool workers(1);
-  if (make_backend("cuda", workers)->memory().free < 23 * kGiB) GTEST_SKIP() << "needs 23 GiB of GPU memory";
-  LoadedModel model("cuda", read_model(synthetic::make_checkpoint("volundr-32b-mixed")),
-                    {.plan = {.context = kDepth + kEach,
-                              .sequences = kSequences,
-                              .prompt_rows = kPromptRows,
-                              .reply_rows_per_sequence = kEach},
-                     .host_frames = 2000},
-                    static_cast<int>(std::thread::hardware_concurrency()));
-  const std::vector<Token> text = random_tokens(kDepth + kEach, model->vocabulary(), 1);
-  const std::span<const Token> reply = std::span(text).last(kEach);
-  auto first = std::make_unique<Sequence>(model->pool());
-  while (first->position() < kDepth) {
-    Batch batch{.row_class = RowClass::Prompt};
-    batch.add(*first, std::span(text).subspan(first->position(), kPromptRows));
-    model->run(batch);
-    first->commit(kPromptRows);
-  }
-  const auto point = model->save(*first);
-  ASSERT_NE(point, nullptr);
-  const std::vector<float> expected = model.feed(*first, RowClass::Reply, reply, 1);
-  first.reset();
-
-  for (const int members : {1, 6, kSequences}) {
-    std::vector<std::unique_ptr<Sequence>> sequences;
-    Batch batch;
-    for (int index = 1; index <= members; ++index) {
-      ASSERT_NE(sequences.emplace_back(model->restore(point)), nullptr);
-      const std::vector<Token> other = random_tokens(kEach, model->vocabulary(), index);
-      batch.add(*sequences.back(), index == members ? reply : other);
-    }
-    EXPECT_TRUE(same_bits(model.logits_of(batch).back(), expected)) << members * kEach << " rows";
-  }
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ __device__ __forceinline__ void copy_panel(Ring& ring, const CUtensorMap& inputs
                                            int records, int first_row) {
   const int slabs = record_slabs(panel.bits);
   for (int record = 0; record < records; ++record) {
-    ring.wait_for_room();
+    ring.wait_for_bulk_room();
     ring.filled().arrive_expecting(slabs * slab_bytes(kRows) + panel.record_bytes());
     auto* signal = reinterpret_cast<uint64_t*>(&ring.filled());
     for (int slab = 0; slab < slabs; ++slab) {
@@ -100,14 +100,14 @@ __device__ __forceinline__ void multiply_panel(Ring& ring, const Panel& panel, i
       }
       start_tile(sums[tile], weights, inputs, true);
       cute::warpgroup_wait<1>();
-      if (tile == 0 && slab == 0 && index > 0) oldest.release_consumed();
+      if (tile == 0 && slab == 0 && index > 0) oldest.release();
     }
     oldest = ring;
     if (slab == slabs - 1) ring.advance();
   }
   cute::warpgroup_wait<0>();
   for (auto& tile : sums) pin_sums(tile);
-  oldest.release_consumed();
+  oldest.release();
 }
 
 /// A gate's results wait in the output, as bf16, for the same lane to come back with their partners.

@@ -62,9 +62,38 @@ constexpr int record_offset(int bits) {
 template <typename Build>
 inline constexpr int kMultiplyingWarps = 2 * kPanelStrips / Build::kTiles;
 
+/// With wgmma, many rows wait for the scaling, so 128 columns that share a scale get it once. The card's
+/// other builds must do likewise, to get the same bits. Other cards' builds for many rows lack the registers.
+template <typename Build, typename Visitor>
+__device__ __forceinline__ void with_reply_format(const Panel& panel, Visitor visit) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr bool kWholeGroups = !Build::kWithBlocks;
+#else
+  constexpr bool kWholeGroups = false;
+#endif
+  if constexpr (kWholeGroups) {
+    with_whole_groups(panel, visit);
+  } else {
+    with_format<Build::kWithBlocks>(panel, visit);
+  }
+}
+
+/// A block that starts just before its predecessor ends would get its first inputs only after a whole ring of
+/// weights. So the weights pause until the first stage is complete, or its inputs are plainly still far off.
+__device__ __forceinline__ void give_way_to_inputs([[maybe_unused]] const Ring& first_stage) {
+#if __CUDA_ARCH__ == 900
+  constexpr uint32_t kMostCycles = 2000;
+  const auto now = [] { return static_cast<uint32_t>(clock()); };
+  for (const uint32_t start = now(); !first_stage.has_data() && now() - start < kMostCycles;) __nanosleep(40);
+#endif
+}
+
 template <typename Build>
 __device__ void fetch_weights(Ring ring, const Piece* first, const Piece* end, const LookAhead& ahead,
                               int lane) {
+  constexpr int kStagesBeforeInputs = 3;
+  const Ring first_stage = ring;
+  int fetched = 0;
 #pragma unroll 1
   for (const Piece* piece = first; piece != end; ++piece) {
     const int bytes = piece->panel.record_bytes();
@@ -72,7 +101,8 @@ __device__ void fetch_weights(Ring ring, const Piece* first, const Piece* end, c
     const std::byte* record = piece->panel.record(piece->first_record);
 #pragma unroll 1
     for (int left = piece->records; left > 0; --left, record += bytes) {
-      ring.wait_for_room();
+      ring.wait_for_bulk_room();
+      if (Build::kGroups == 1 && fetched++ == kStagesBeforeInputs) give_way_to_inputs(first_stage);
       stream_in(ring.data() + offset, record, bytes, ring.filled(), lane);
       ring.advance();
     }
@@ -87,7 +117,7 @@ __device__ void fetch_weights(Ring ring, const Piece* first, const Piece* end, c
   for (int part = 0; part < LookAhead::kParts && left > 0; ++part) {
     // Keep to the ring's pace, for the one lap that is left of it.
     if (part == 0 || ring.data() != full.data()) {
-      ring.wait_for_room();
+      ring.wait_until_drained();
       ring.advance();
     }
     stream_to_l2(next + part * ahead.part_bytes, min(left, ahead.part_bytes), lane);
@@ -122,7 +152,7 @@ class ReplyBlock {
     const int tile = warp_ * Build::kTiles % 2;
     for (const Piece* piece = first_; piece != end_ && piece->records != 0; ++piece) {
       float sums[Build::kGroups][Build::kTiles][4] = {};
-      with_format<Build::kWithBlocks>(piece->panel, [&]<typename Format>(Format /*format*/) {
+      with_reply_format<Build>(piece->panel, [&]<typename Format>(Format /*format*/) {
         // A warp without a strip repeats the last, and writes nothing.
         Build::template multiply_piece<Format>(ring_, *piece, min(strip, piece->panel.strips() - 1), tile,
                                                lane_, sums);
@@ -147,7 +177,10 @@ class ReplyBlock {
 
   template <int kBatch>
   __device__ __forceinline__ void add(Piece piece) const {
-    constexpr int kRows = std::min(Build::kGroups, Build::kAddedLoads / (2 * kBatch));
+    // With few siblings, a block may add all rows alone, and for two groups it does so in one pass. For one
+    // group that lengthens the code by more than it saves.
+    constexpr int kWanted = Build::kGroups != 2 ? Build::kGroups : (kBatch == 2 ? 4 : 1);
+    constexpr int kRows = std::min(kWanted, Build::kAddedLoads / (2 * kBatch));
     add_siblings<Build::kGroups, kRows, kBatch, !Build::kWithBlocks>(args_.to, piece, warp_, kWarps, lane_);
   }
 

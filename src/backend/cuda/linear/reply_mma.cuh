@@ -36,7 +36,7 @@ struct MmaBuild {
       int column = piece->first_record * slabs * kSlabColumns + lane % 8 * 8;
 #pragma unroll 1
       for (int left = piece->records; left > 0; --left, column += slabs * kSlabColumns) {
-        ring.wait_for_room();
+        ring.wait_until_drained();
 #pragma unroll
         for (int slab = 0; slab < 2; ++slab) {
           const int count = slab < slabs ? passes : 0;
@@ -58,6 +58,9 @@ struct MmaBuild {
 template <typename Build>
 __global__ void __maxnreg__(Build::kRegisters)
     reply_product_kernel(const __grid_constant__ ReplyArguments args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (!Build::kWithBlocks && Build::kGroups > 2) __trap();  // wgmma serves these, so they need no code
+#endif
   release_successor();
   ReplyBlock<Build> block(args);
   if (!block.multiplies()) {
@@ -70,10 +73,12 @@ __global__ void __maxnreg__(Build::kRegisters)
 template <typename Build>
 void launch_mma_reply(const Context& context, int blocks, ReplyArguments args) {
   // The ring takes over half of a multiprocessor's memory, or an early launch could put two blocks on one.
+  // With few rows, a larger one would keep the first inputs waiting behind the weights that fill it.
   constexpr int kRoomBytes = 16 * 1024;
   constexpr int kUsefulRingBytes = 116 * 1024;
   args.ring_bytes = context.device.shared_bytes;
-  if (Build::kGroups == 1) args.ring_bytes = std::min(args.ring_bytes - kRoomBytes, kUsefulRingBytes);
+  if (Build::kGroups == 1) args.ring_bytes -= kRoomBytes;
+  if (Build::kGroups <= 2) args.ring_bytes = std::min(args.ring_bytes, kUsefulRingBytes);
   constexpr int kThreads = (kMultiplyingWarps<Build> + 2) * kWarp;
   launch(context, reply_product_kernel<Build>, {dim3(blocks), kThreads, static_cast<size_t>(args.ring_bytes)},
          args);

@@ -10,37 +10,44 @@
 namespace bellows::cuda {
 namespace {
 
-/// sums += the warp's tiles of one slab. The addresses are the lane's own; the input's are for each 32
-/// columns.
-template <int kBits, int kGroups, int kTiles>
-__device__ __forceinline__ void multiply_slab(const std::byte* const (&inputs)[2], const std::byte* tiles,
-                                              const std::byte* scales, float (&sums)[kGroups][kTiles][4]) {
-  TileFragments weights[kTiles];
-  float factors[kTiles][2];
+/// sums += the warp's tiles of kSlabs slabs that share their scales. The addresses are the lane's own; the
+/// input's are for each 32 columns of the first slab.
+template <int kBits, int kSlabs, int kGroups, int kTiles>
+__device__ __forceinline__ void multiply_slabs(const std::byte* const (&inputs)[2], const std::byte* tiles,
+                                               const std::byte* scales, float (&sums)[kGroups][kTiles][4]) {
+  // Over one slab, only one group of rows needs these registers at a time.
+  float unscaled[kGroups][kTiles][4] = {};
+  uint32_t factors[kTiles];
 #pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) {
-    decode_tile<kBits>(tiles + tile * tile_bytes(kBits), 0, weights[tile]);
-    const uint32_t pair = kBits <= 4 ? tile_scales(scales, 0, tile) : bf16_pair(1);
-    factors[tile][0] = low_bf16(pair);
-    factors[tile][1] = high_bf16(pair);
-  }
+  for (int tile = 0; tile < kTiles; ++tile)
+    factors[tile] = kBits <= 4 ? tile_scales(scales, 0, tile) : bf16_pair(1);
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    float slab_sums[kTiles][4] = {};
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    TileFragments weights[kTiles];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t x[4];
-      load_matrices(x, inputs[half] + group * kGroupRows * kSlabRowBytes);
-#pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        const int step = i / kTiles;
-        mma_bf16(slab_sums[i % kTiles], weights[i % kTiles][2 * half + step], x[2 * step], x[2 * step + 1]);
-      }
+    for (int tile = 0; tile < kTiles; ++tile) {
+      decode_shared_tile<kBits>(tiles + (2 * slab + tile) * tile_bytes(kBits), weights[tile]);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) {
-      float& sum = sums[group][i / 4][i % 4];
-      sum = fmaf(slab_sums[i / 4][i % 4], factors[i / 4][i % 4 / 2], sum);
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint32_t x[4];
+        load_matrices(x, inputs[half] + input_slab_bytes(slab * kGroups + group));
+#pragma unroll
+        for (int i = 0; i < 2 * kTiles; ++i) {
+          const int step = i / kTiles;
+          mma_bf16(unscaled[group][i % kTiles], weights[i % kTiles][2 * half + step], x[2 * step],
+                   x[2 * step + 1]);
+        }
+      }
+      if (slab + 1 < kSlabs) continue;
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        float& sum = sums[group][i / 4][i % 4];
+        sum = fmaf(unscaled[group][i / 4][i % 4],
+                   i % 4 < 2 ? low_bf16(factors[i / 4]) : high_bf16(factors[i / 4]), sum);
+      }
     }
   }
 }
@@ -52,16 +59,17 @@ struct Build : MmaBuild<kGroups> {
   static constexpr int kTiles = kGroups <= 8 ? 2 : 1;
   /// With few rows, a multiprocessor keeps room for the small kernels between products.
   static constexpr int kRegisters = kGroups == 1 ? 80 : (kTiles == 1 ? 96 : 168);
-  static constexpr int kAddedLoads = kGroups <= 2 ? 8 : 8 * kTiles;
+  static constexpr int kAddedLoads = kGroups == 1 ? 8 : 8 * kTiles;
 
   template <typename Format>
   __device__ __forceinline__ static void multiply_piece(Ring& ring, const Piece& piece, int strip, int tile,
                                                         int lane, float (&sums)[kGroups][kTiles][4]) {
     constexpr int kBits = Format::kBits;
+    constexpr int kSlabs = Format::kGroup / kSlabColumns;
     constexpr int kRecord = record_offset<Build>(kBits);
     const Panel& panel = piece.panel;
     const int tiles =
-        computed_here(kRecord + panel.tile_offset(strip, 0, tile) + 4 * word_place(kBits, lane, 0));
+        computed_here(kRecord + panel.tile_offset(strip, 0, tile) + shared_tile_offset(kBits, lane));
     const int first_scales = kRecord + panel.scale_offset(strip, 0) + 2 * pair_row(lane, tile, 0);
     const int scales[2] = {computed_here(first_scales),
                            computed_here(first_scales + panel.scale_offset(0, 1))};
@@ -75,11 +83,11 @@ struct Build : MmaBuild<kGroups> {
       ring.advance();
       arrived = ring.has_data();  // asked now, so that the answer comes while this stage is multiplied
 #pragma unroll(kGroups <= 2 ? 2 : 1)
-      for (int slab = 0; slab < record_slabs(kBits); ++slab) {
+      for (int slab = 0; slab < record_slabs(kBits); slab += kSlabs) {
         const std::byte* input = stage.data() + slab * input_slab_bytes(kGroups);
-        multiply_slab<kBits>({input + inputs[0], input + inputs[1]},
-                             stage.data() + tiles + slab * 2 * tile_bytes(kBits),
-                             stage.data() + (slab == 0 ? scales[0] : scales[1]), sums);
+        multiply_slabs<kBits, kSlabs>({input + inputs[0], input + inputs[1]},
+                                      stage.data() + tiles + slab * 2 * tile_bytes(kBits),
+                                      stage.data() + (slab == 0 ? scales[0] : scales[1]), sums);
       }
       stage.release();
     }

@@ -1,6 +1,6 @@
-// The product for reply rows (reply_block.cuh) on the wgmma of capability 9.0. The tensor cores add up a slab
-// in the same order as with mma.sync, so a row gets the same bits from either. An instruction takes as long
-// for 8 rows as for 48, so this pays only above 16.
+// The product for reply rows (reply_block.cuh) on the wgmma of capability 9.0. The tensor cores add up
+// columns in the same order as with mma.sync, so a row gets the same bits from either. An instruction takes
+// as long for 8 rows as for 48, so this pays only above 16.
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/linear/reply_block.cuh"
@@ -21,9 +21,6 @@ struct Build {
   static constexpr int kStageAlignment = kSwizzleBytes;
   static constexpr int kInputArrivals = 1;
   static constexpr int kAddedLoads = 24;
-  /// A batch is a tile by this many groups of the input.
-  static constexpr int kBatchGroups = kGroups <= 8 ? kGroups : kGroups / 2;
-  static constexpr int kTileBatches = kGroups / kBatchGroups;
 
   __device__ static void fetch_inputs(Ring ring, const Piece* first, const Piece* end,
                                       const CUtensorMap& input, int /*rows*/, int lane) {
@@ -36,7 +33,7 @@ struct Build {
       int column = piece->first_record * slabs * kSlabColumns;
 #pragma unroll 1
       for (int left = piece->records; left > 0; --left) {
-        ring.wait_for_room();
+        ring.wait_for_bulk_room();
         ring.filled().arrive_expecting(slabs * input_slab_bytes(kGroups));
         for (int slab = 0; slab < slabs; ++slab, column += kSlabColumns) {
           copy_slab(input, column, 0, ring.data() + slab * input_slab_bytes(kGroups), ring.filled());
@@ -46,18 +43,21 @@ struct Build {
     }
   }
 
-  /// While the tensor cores multiply one batch, the warp scales the last and decodes the next.
+  /// While the tensor cores multiply one tile, the warp decodes the next and, if it has the registers, scales
+  /// the last run. A run is a tile's slabs that share their scales.
   template <typename Format>
   __device__ __forceinline__ static void multiply_piece(Ring& ring, const Piece& piece, int strip,
                                                         int /*tile*/, int lane,
                                                         float (&sums)[kGroups][2][4]) {
     constexpr int kBits = Format::kBits;
     constexpr int kRecord = record_offset<Build>(kBits);
-    constexpr int kBatches = 2 * record_slabs(kBits) * kTileBatches;
-    constexpr int kDepth = kGroups < 16 ? 2 : 1;  // batches whose sums have registers
+    constexpr int kSlabs = record_slabs(kBits);
+    constexpr int kTurns = 2 * kSlabs;  // [tile, slab]
+    constexpr int kRun = Format::kGroup / kSlabColumns;
+    constexpr int kDepth = kGroups <= 8 ? 2 : 1;  // runs whose sums have registers
     const Panel& panel = piece.panel;
     const int tiles =
-        computed_here(kRecord + panel.tile_offset(strip, 0, 0) + 4 * word_place(kBits, lane, 0));
+        computed_here(kRecord + panel.tile_offset(strip, 0, 0) + shared_tile_offset(kBits, lane));
     const int first_scales = kRecord + panel.scale_offset(strip, 0) + 2 * pair_row(lane, 0, 0);
     const int scales[2] = {computed_here(first_scales),
                            computed_here(first_scales + panel.scale_offset(0, 1))};
@@ -67,47 +67,39 @@ struct Build {
       const std::byte* stage = ring.data();
       const uint64_t inputs = describe_inputs(stage);
       TileFragments weights[2];
-      float batch_sums[kDepth][4 * kBatchGroups];
-      const auto decode = [&](int batch) {
-        const int tile = batch / kTileBatches;
-        if (batch < kBatches && batch % kTileBatches == 0) {
-          decode_tile<kBits>(stage + tiles + tile * tile_bytes(kBits), 0, weights[tile % 2]);
-        }
+      float run_sums[kDepth][4 * kGroups];
+      const auto decode = [&](int turn) {
+        const int place = turn % kSlabs * 2 + turn / kSlabs;
+        decode_shared_tile<kBits>(stage + tiles + place * tile_bytes(kBits), weights[turn % 2]);
       };
-      const auto scale = [&](int batch) {
-        const int tile = batch / kTileBatches;
-        const uint32_t pair = kBits <= 4 ? tile_scales(stage + scales[tile / 2], 0, tile % 2) : bf16_pair(1);
-        auto& ready = batch_sums[batch % kDepth];
+      const auto scale = [&](int turn) {
+        const int tile = turn / kSlabs;
+        const uint32_t pair =
+            kBits <= 4 ? tile_scales(stage + scales[turn % kSlabs / kRun], 0, tile) : bf16_pair(1);
+        auto& ready = run_sums[turn / kRun % kDepth];
         pin_sums(ready);
 #pragma unroll
-        for (int i = 0; i < 4 * kBatchGroups; ++i) {
-          float& sum = sums[batch % kTileBatches * kBatchGroups + i / 4][tile % 2][i % 4];
+        for (int i = 0; i < 4 * kGroups; ++i) {
+          float& sum = sums[i / 4][tile][i % 4];
           sum = fmaf(ready[i], i % 4 < 2 ? low_bf16(pair) : high_bf16(pair), sum);
         }
       };
       decode(0);
 #pragma unroll
-      for (int batch = 0; batch < kBatches; ++batch) {
-        const int tile = batch / kTileBatches;
-        const int first_group = tile / 2 * kGroups + batch % kTileBatches * kBatchGroups;
-        start_tile(batch_sums[batch % kDepth], weights[tile % 2], inputs + input_slab_bytes(first_group) / 16,
-                   false);
-        if constexpr (kDepth == 1) {
-          decode(batch + 1);
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const bool after_run = turn > 0 && turn % kRun == 0;
+        if (after_run && kDepth == 1) {
           cute::warpgroup_wait<0>();
-          scale(batch);
-        } else {
-          if (batch > 0) {
-            cute::warpgroup_wait<1>();
-            scale(batch - 1);
-          }
-          decode(batch + 1);
+          scale(turn - 1);
         }
+        start_tile(run_sums[turn / kRun % kDepth], weights[turn % 2],
+                   inputs + input_slab_bytes(turn % kSlabs * kGroups) / 16, turn % kRun != 0);
+        if (turn > 0) cute::warpgroup_wait<1>();
+        if (after_run && kDepth == 2) scale(turn - 1);
+        if (turn + 1 < kTurns) decode(turn + 1);
       }
-      if constexpr (kDepth == 2) {
-        cute::warpgroup_wait<0>();
-        scale(kBatches - 1);
-      }
+      cute::warpgroup_wait<0>();
+      scale(kTurns - 1);
       ring.release();
       ring.advance();
     }

@@ -31,19 +31,18 @@ class Ring {
   }
   [[nodiscard]] __device__ Barrier& filled() const { return barriers()[0]; }
 
-  __device__ void wait_for_room() const { drained().wait(parity_ ^ 1); }
-  __device__ void wait_for_data() const { filled().wait(parity_); }
-  [[nodiscard]] __device__ bool has_data() const { return filled().ended(parity_); }
+  __device__ void wait_until_drained() const { drained().wait(parity_ ^ 1); }
 
-  /// Gives the stage back. An arrival can overtake the thread's loads, and a bulk copy does not wait for
-  /// them, so without the fence a slow load could get the next lap's bytes.
-  __device__ void release() const {
+  /// The same, before a bulk copy. Loads that came before a release may still be pending, and only the fence
+  /// keeps the copy from overtaking them.
+  __device__ void wait_for_bulk_room() const {
+    wait_until_drained();
     fence_async_proxy();
-    release_consumed();
   }
 
-  /// The same, if finished wgmma instructions have used every value that the thread loaded from the stage.
-  __device__ void release_consumed() const { drained().arrive(); }
+  __device__ void wait_for_data() const { filled().wait(parity_); }
+  [[nodiscard]] __device__ bool has_data() const { return filled().ended(parity_); }
+  __device__ void release() const { drained().arrive(); }
 
   __device__ void advance() {
     const bool wrap = stage_ == last_;

@@ -4,7 +4,8 @@
 //
 // A narrow code becomes a bf16 by being masked into the 7-bit mantissa of a power of two. Codes that reach
 // the mantissa together share a shift, so each place has two parts: the shift, and the bit at which the code
-// then starts.
+// then starts. A fourth 2-bit code, at kSubnormalBit, reaches into the exponent, so it is masked alone:
+// bf16's subnormals and first normals are evenly spaced, and it reads as the code times 2^-127.
 
 #include <cstdint>
 #include <type_traits>
@@ -19,6 +20,8 @@ struct CodePlace {
   int bit;
 };
 
+inline constexpr int kSubnormalBit = 6;
+
 /// Five 3-bit codes, or three 5-bit ones, leave the top bit of each half free; the words' top bits are this
 /// pair's code.
 inline constexpr int kScatteredPair = 15;
@@ -31,7 +34,7 @@ constexpr int split_high_bit(int pair) { return 12 + pair % 2 * 2; }
 constexpr CodePlace code_place(int bits, int pair) {
   switch (bits) {
     case 2:
-      return {pair / 8, pair % 8 / 3 * 6, pair % 8 % 3 * 2};
+      return {pair / 8, pair % 8 / 4 * 8, pair % 4 * 2};
     case 3: {
       // The shift of a word's fifth code also brings its top bit to bit 3 + word, ready for the scattered
       // pair.

@@ -64,6 +64,11 @@ __device__ __forceinline__ uint32_t decode_pair(const uint32_t (&words)[kBits]) 
       constexpr uint32_t kMinus128 = bf16_pair(-128);
       return add_bf16(mask_or(word, in_both_halves(0x7f), kCodeBase<0>),
                       mask_or(word, in_both_halves(0x80), kMinus128));
+    } else if constexpr (kPlace.bit == kSubnormalBit) {
+      static_assert(kBits == 2);
+      constexpr uint32_t kToOnes = bf16_pair(0x1p127F);
+      constexpr uint32_t kMinus2 = bf16_pair(-2);
+      return fma_bf16(word & in_both_halves(3 << kSubnormalBit), kToOnes, kMinus2);
     } else {
       return centre_codes<kBits, kPlace.bit>(
           mask_or(word, in_both_halves(((1 << kBits) - 1) << kPlace.bit), kCodeBase<kPlace.bit>));
@@ -92,6 +97,23 @@ __device__ __forceinline__ void decode_tile(const std::byte* tile, int lane, Til
     for (int i = 0; i < kRun; ++i) words[first + i] = run.words[i];
   }
   decode_pairs(words, out, std::make_integer_sequence<int, kTilePairs>{});
+}
+
+/// The bytes from a tile in shared memory to the lane's address for decode_shared_tile.
+constexpr int shared_tile_offset(int bits, int lane) {
+  return bits == 3 ? lane % 24 * 16 : 4 * word_place(bits, lane, 0);
+}
+
+/// decode_tile from shared memory, where one ldmatrix takes the place of a 3-bit tile's three loads.
+template <int kBits>
+__device__ __forceinline__ void decode_shared_tile(const std::byte* address, TileFragments& out) {
+  if constexpr (kBits == 3) {
+    uint32_t words[4];
+    load_matrices(words, address);
+    decode_pairs<3>({words[0], words[1], words[2]}, out, std::make_integer_sequence<int, kTilePairs>{});
+  } else {
+    decode_tile<kBits>(address, 0, out);
+  }
 }
 
 /// The magnitudes of four of kLevelTable's levels, a byte each.

@@ -45,11 +45,12 @@ constexpr int count_scale_sets(WeightFormat format) {
   return format.has_minima() ? minimum_set(format, groups) : multiplier_set(format, groups);
 }
 
-/// Packed, 8-bit or bf16 weights. Panel::scale_sets says whether a record's slabs share their scales.
-template <int kCodeBits>
+/// Packed, 8-bit or bf16 weights. Groups of one slab serve any panel, since Panel::scale_offset gives both
+/// slabs the same scales if they share them.
+template <int kCodeBits, int kGroupColumns = kSlabColumns>
 struct PlainFormat {
   static constexpr int kBits = kCodeBits;
-  static constexpr int kGroup = kSlabColumns;
+  static constexpr int kGroup = kGroupColumns;
   static constexpr bool kInBlocks = false;
   static constexpr bool kMinima = false;
   static constexpr bool kTable = false;
@@ -97,6 +98,17 @@ template <typename Visitor>
     default:
       return visit(PlainFormat<16>{});
   }
+}
+
+/// The same, but slabs that share their scales are one group.
+template <typename Visitor>
+[[gnu::always_inline]] constexpr void with_whole_groups(const Panel& panel, Visitor visit) {
+  with_plain_format(panel, [&]<typename Format>(Format format) {
+    if constexpr (record_slabs(Format::kBits) == 2) {
+      if (panel.scale_sets == 1) return visit(PlainFormat<Format::kBits, 2 * kSlabColumns>{});
+    }
+    visit(format);
+  });
 }
 
 /// Calls `visit` with the format of any panel. Kernels that never meet a block format are built without them,

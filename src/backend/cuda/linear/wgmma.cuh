@@ -37,6 +37,8 @@ struct Instruction<48> : gmma::MMA_64x48x16_F32BF16BF16_RS<gmma::Major::K, gmma:
 template <>
 struct Instruction<64> : gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
 template <>
+struct Instruction<96> : gmma::MMA_64x96x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
+template <>
 struct Instruction<128> : gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};
 template <>
 struct Instruction<160> : gmma::MMA_64x160x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {};

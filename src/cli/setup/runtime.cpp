@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "cli/setup/plan_report.h"
 #include "cli/terminal/progress_bar.h"
+#include "forward/warm_tables.h"
 
 namespace bellows {
 namespace {
@@ -74,6 +75,8 @@ Runtime::Runtime(const EngineFlags& flags, const PlanOptions& options, Model mod
                                                        .progress = make_progress_bar(),
                                                        .ranks = &ranks});
   if (device == DeviceKind::Cuda) {
+    const size_t free_ram = devices_.machine().free_ram;
+    warming_ = warm_tables(model_, free_ram - std::min(free_ram, budget.host_bytes));
     warm_up_prompts(*device_model_);
     check_gpu_bytes(gpu_bytes(), devices_.ranks_on_each() * budget.device_bytes, flags);
   }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <thread>
 
 #include "arch/model.h"
 #include "base/worker_pool.h"
@@ -44,6 +45,7 @@ class Runtime {
   RankDevices devices_;
   std::optional<disk::PointFolder> session_folder_;
   std::unique_ptr<DeviceModel> device_model_;
+  std::jthread warming_;
   std::optional<disk::SessionDir> session_dir_;  // drains once the engine has stopped
   std::optional<Engine> engine_;
 };

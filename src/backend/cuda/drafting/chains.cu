@@ -109,9 +109,39 @@ class Share {
     }
   }
 
-  /// Loads go out in batches, because the step waits for their latency.
   template <typename Visitor>
   __device__ __forceinline__ void scan(int row, const Visitor& visit) const {
+    scan_quads(row, [&](float4 logits, Token first) { visit_quad(logits, first, visit); }, visit);
+  }
+
+  /// Empty shares get keys that differ and follow all others. Keys are slow to make, so only one quad gets
+  /// them.
+  [[nodiscard]] __device__ __forceinline__ Key best(int row) const {
+    Key best = sampling::kNoKey - first_;
+    const auto compare = [&](Key key) { best = earlier(best, key); };
+    float4 best_logits{};
+    Token best_first = 0;
+    float highest = NAN;  // until there is one
+    const auto compare_quad = [&](float4 logits, Token first) {
+      const Shortlist& list = scores_.shortlist;
+      const bool whole = first + 4 <= list.low || (first >= list.added && first + 4 <= list.end);
+      if (!whole) return visit_quad(logits, first, compare);
+      const float top = fmaxf(fmaxf(fmaxf(logits.x, logits.y), fmaxf(logits.z, logits.w)), -INFINITY);
+      if (top <= highest) return;
+      highest = top;
+      best_logits = logits;
+      best_first = first;
+    };
+    scan_quads(row, compare_quad, compare);
+    if (!isnan(highest)) visit_quad(best_logits, best_first, compare);
+    return best;
+  }
+
+ private:
+  /// Loads go out in batches, because the step waits for their latency.
+  template <typename QuadVisitor, typename Visitor>
+  __device__ __forceinline__ void scan_quads(int row, const QuadVisitor& on_quad,
+                                             const Visitor& on_context_id) const {
     constexpr int kBatch = 3;
     const float* logits = scores_.logits.row(row);
     const Quads quads(scores_.shortlist);
@@ -126,28 +156,22 @@ class Share {
         batch[i] = load<float4>(logits + quads.first_id(min(index + i * stride_, quads.count - 1)));
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        Token token = quads.first_id(index + i * stride_);
-        for (const float logit : {batch[i].x, batch[i].y, batch[i].z, batch[i].w}) {
-          if (scores_.shortlist.has(token)) visit(make_key(logit, token));
-          ++token;
-        }
-      }
+      for (int i = 0; i < kBatch; ++i) on_quad(batch[i], quads.first_id(index + i * stride_));
     }
 #pragma unroll
     for (int i = 0; i < kContextIds; ++i) {
-      if (context_ids_[i] >= 0) visit(make_key(of_context[i], context_ids_[i]));
+      if (context_ids_[i] >= 0) on_context_id(make_key(of_context[i], context_ids_[i]));
     }
   }
 
-  /// Empty shares get keys that differ and follow all others.
-  [[nodiscard]] __device__ __forceinline__ Key best(int row) const {
-    Key best = sampling::kNoKey - first_;
-    scan(row, [&](Key key) { best = earlier(best, key); });
-    return best;
+  template <typename Visitor>
+  __device__ __forceinline__ void visit_quad(float4 logits, Token token, const Visitor& visit) const {
+    for (const float logit : {logits.x, logits.y, logits.z, logits.w}) {
+      if (scores_.shortlist.has(token)) visit(make_key(logit, token));
+      ++token;
+    }
   }
 
- private:
   const DraftLogits& scores_;
   int first_;
   int stride_;

@@ -31,70 +31,56 @@ class HeadRow {
   __device__ HeadRow(const Panel* panels, Token token, int lane)
       : panel_(panels[token / kPanelRows]),
         row_(token % kPanelRows),
-        lane_(row_ % kStripRows / 4 * 4 + lane % 4) {}
+        lane_(row_ % kStripRows / 4 * 4 + lane % 4),
+        reader_(panel_, row_ / kStripRows, lane_) {}
 
   __device__ __forceinline__ void prefetch(int slab) const {
+    const std::byte* tile =
+        panel_.record(slab / kSlabs) + panel_.tile_offset(row_ / kStripRows, slab % kSlabs, row_ % 4 / 2);
 #pragma unroll
     for (int word = 0; word < kBits; word += word_run(kBits)) {
-      prefetch_to_l2(tile(slab) + 4 * word_place(kBits, lane_, word));
+      prefetch_to_l2(tile + 4 * word_place(kBits, lane_, word));
     }
   }
 
-  /// Its products with input rows 2t and 2t + 1 over a slab. `input` is the lane's own row g, or null.
-  __device__ __forceinline__ float2 multiply(int slab, const Bf16* input, int width) const {
-    const auto pair_at = [&](int pair) {
-      const int column = slab * kSlabColumns + pair_column(lane_, pair);
-      return input != nullptr && column < width ? load<uint32_t>(input + column) : 0;
-    };
-    if constexpr (Format::kInBlocks) {
-      const StripReader<Format> reader(panel_, row_ / kStripRows, lane_);
-      const ExactTile<Format> tiles[1] = {
-          reader.exact(panel_.record(slab / kSlabs), slab % kSlabs, row_ % 4 / 2)};
-      uint32_t inputs[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) inputs[i] = pair_at(2 * i);
-      float sums[1][4] = {};
-      multiply_exact(tiles, inputs, sums);
-      return row_ % 2 == 0 ? float2{sums[0][0], sums[0][1]} : float2{sums[0][2], sums[0][3]};
-    } else {
-      TileFragments weights;
-      decode_tile<kBits>(tile(slab), lane_, weights);
-      float sums[4] = {};
-#pragma unroll
-      for (int step = 0; step < 4; ++step)
-        mma_bf16(sums, weights[step], pair_at(4 * step), pair_at(4 * step + 2));
-      const float factor = scale(slab);
-      return row_ % 2 == 0 ? float2{factor * sums[0], factor * sums[1]}
-                           : float2{factor * sums[2], factor * sums[3]};
-    }
+  /// It comes with the other row of its pair.
+  __device__ __forceinline__ ExactTile<Format> tile(int slab) const {
+    return reader_.exact(panel_.record(slab / kSlabs), slab % kSlabs, row_ % 4 / 2);
+  }
+
+  /// Its own two of a tile's sums.
+  [[nodiscard]] __device__ float2 own(const float (&sums)[4]) const {
+    return row_ % 2 == 0 ? float2{sums[0], sums[1]} : float2{sums[2], sums[3]};
+  }
+
+  [[nodiscard]] __device__ float scale() const {
+    return panel_.has_row_scales() ? panel_.row_scales[row_] : 1;
   }
 
  private:
   static constexpr int kBits = Format::kBits;
   static constexpr int kSlabs = record_slabs(kBits);
 
-  [[nodiscard]] __device__ const std::byte* tile(int slab) const {
-    return panel_.record(slab / kSlabs) + panel_.tile_offset(row_ / kStripRows, slab % kSlabs, row_ % 4 / 2);
-  }
-
-  [[nodiscard]] __device__ float scale(int slab) const {
-    if constexpr (kBits == 8) return panel_.row_scales[row_];
-    if constexpr (kBits == 16) return 1;
-    const std::byte* scales =
-        panel_.record(slab / kSlabs) + panel_.scale_offset(row_ / kStripRows, slab % kSlabs);
-    return low_bf16(load<uint16_t>(scales + sizeof(Bf16) * (row_ % kStripRows)));
-  }
-
   Panel panel_;
   int row_;
   int lane_;  // the one whose words these are
+  StripReader<Format> reader_;
 };
 
+/// A slab's B operands from the lane's own row g, which may be null.
+__device__ __forceinline__ void load_inputs(const Bf16* row, int width, int slab, int lane,
+                                            uint32_t (&out)[8]) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int column = slab * kSlabColumns + pair_column(lane, 2 * i);
+    out[i] = row != nullptr && column < width ? load<uint32_t>(row + column) : 0;
+  }
+}
+
 /// The grid is (groups of ids, sequences). The chains are from earlier recordings, so the weights can come
-/// while the input is still being made.
+/// while the input is still being made. Two blocks fit beside one of the matrix product.
 template <typename Format>
-__global__ void __launch_bounds__(kWarps* kWarp)
-    score_listed_kernel(StepView step, ScoreListedOp op, const Panel* panels) {
+__global__ void __maxnreg__(72) score_listed_kernel(StepView step, ScoreListedOp op, const Panel* panels) {
   __shared__ float2 parts[kWarps][kWarp];
   release_successor();
   const int lane = static_cast<int>(threadIdx.x) % kWarp;
@@ -112,16 +98,26 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const HeadRow<Format> row(panels, max(token, 0), lane);
   const int slabs = ceil_div(op.input.width, kSlabColumns);
   for (int slab = warp; slab < slabs; slab += kWarps) row.prefetch(slab);
+  const float scale = row.scale();
   wait_for_predecessor();
 
   const Bf16* input = lane / 4 < span.rows ? op.input.row<Bf16>(span.first_row + lane / 4) : nullptr;
-  float2 sum{};
-#pragma unroll(Format::kInBlocks ? 2 : 5)
-  for (int slab = warp; slab < slabs; slab += kWarps) {
-    const float2 part = row.multiply(slab, input, op.input.width);
-    sum = {sum.x + part.x, sum.y + part.y};
+  constexpr int kBatch = Format::kInBlocks || Format::kBits == 16 ? 1 : 2;
+  float sums[1][4] = {};
+#pragma unroll 1
+  for (int first = warp; first < slabs; first += kBatch * kWarps) {
+    ExactTile<Format> tiles[kBatch][1];
+    uint32_t inputs[kBatch][8];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      load_inputs(input, op.input.width, first + i * kWarps, lane, inputs[i]);
+      tiles[i][0] = row.tile(min(first + i * kWarps, slabs - 1));
+    }
+    __syncwarp();  // keeps the compiler from putting off each load until its use
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) multiply_exact(tiles[i], inputs[i], sums);
   }
-  parts[warp][lane] = sum;
+  parts[warp][lane] = row.own(sums[0]);
   __syncthreads();
 
   // The first two warps each add up one of a lane's two results.
@@ -129,7 +125,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (warp >= 2 || token < 0 || index >= span.rows) return;
   float logit = 0;
   for (const auto& part : parts) logit += warp == 0 ? part[lane].x : part[lane].y;
-  op.scores.logits.row(span.first_row + index)[token] = logit;
+  op.scores.logits.row(span.first_row + index)[token] = scale * logit;
 }
 
 }  // namespace

@@ -148,19 +148,21 @@ struct WarpSums {
   }
 };
 
-/// Ends a layer, in a thread's four columns. Making one reads only weights.
+/// Ends a layer, in a thread's four columns. Making one reads only weights, of which the first
+/// kHeld stay in registers and the rest wait in shared memory.
+template <int kHeld>
 class Writer {
  public:
   __device__ __forceinline__ explicit Writer(const BoundaryOp& op) : op_(op) {
     const bool present = op.next.dynamic != nullptr && column_ < op.shape.width;
 #pragma unroll
     for (int i = 0; i < kCoefficients; ++i) {
-      weights_[i] = present ? load<float4>(op.next.dynamic + i * op.shape.width + column_) : float4{};
+      weight(*this, i) = present ? load<float4>(op.next.dynamic + i * op.shape.width + column_) : float4{};
     }
   }
 
   __device__ __forceinline__ void write(int row, const RowInputs& inputs, const Mix& mix,
-                                        float4 (&streams)[kStreams]) const {
+                                        float4 (&streams)[kStreams], bool rehearsal = false) const {
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
       streams[i] = inputs.streams[i];
@@ -170,7 +172,8 @@ class Writer {
         for (int j = 0; j < kStreams; ++j)
           streams[i] = multiply_add(mix.streams[i][j], inputs.streams[j], streams[i]);
       }
-      if (column_ < op_.shape.width) store(op_.streams.row(row) + i * op_.shape.width + column_, streams[i]);
+      if (!rehearsal && column_ < op_.shape.width)
+        store(op_.streams.row(row) + i * op_.shape.width + column_, streams[i]);
     }
   }
 
@@ -179,7 +182,7 @@ class Writer {
     const float4 mean = 0.25F * ((streams[0] + streams[1]) + (streams[2] + streams[3]));
     float values[kHyperSums];
 #pragma unroll
-    for (int i = 0; i < kCoefficients; ++i) values[i] = dot(weights_[i], mean);
+    for (int i = 0; i < kCoefficients; ++i) values[i] = dot(weight(*this, i), mean);
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
 #pragma unroll
@@ -195,9 +198,13 @@ class Writer {
   }
 
  private:
+  __device__ __forceinline__ static auto& weight(auto& self, int i) {
+    return i < kHeld ? self.held_[i] : dynamic_shared<float4>()[(i - kHeld) * kThreads + threadIdx.x];
+  }
+
   const BoundaryOp& op_;
   int column_ = own_column();
-  float4 weights_[kCoefficients];
+  float4 held_[kHeld];
 };
 
 /// |sum_i weights[i] H_i|^2, from the streams themselves. The whole block calls this.
@@ -256,14 +263,15 @@ class Reader {
   }
 
   /// The whole block calls this. `sums` is [slices, kHyperSums].
-  __device__ __forceinline__ void read(int row, const float4 (&streams)[kStreams], const float* sums) const {
+  __device__ __forceinline__ void read(int row, const float4 (&streams)[kStreams], const float* sums,
+                                       bool rehearsal = false) const {
     __shared__ float totals[kHyperSums];
     const unsigned thread = threadIdx.x;
     if (thread < kHyperSums) {
       float total = 0;
 #pragma unroll
       for (unsigned slice = 0; slice < kMaxSlices; ++slice) {
-        total += slice < gridDim.x ? sums[slice * kHyperSums + thread] : 0.0F;
+        total += !rehearsal && slice < gridDim.x ? sums[slice * kHyperSums + thread] : 0.0F;
       }
       totals[thread] = total;
     }
@@ -273,7 +281,7 @@ class Reader {
       return inverse_rms<kClustered>(weights, totals + kCoefficients, op_.streams.row(row), op_.shape);
     };
     const float mean_scale = scale_of({0.25F, 0.25F, 0.25F, 0.25F});
-    if (blockIdx.x == 0 && thread < kCoefficients) {
+    if (!rehearsal && blockIdx.x == 0 && thread < kCoefficients) {
       op_.coefficients.row(row)[thread] = fmaf(totals[thread], mean_scale, own_base_);
     }
     float weights[kStreams];
@@ -284,7 +292,7 @@ class Reader {
       input = multiply_add(weights[i], streams[i], input);
     }
     const float scale = scale_of(weights);
-    if (column_ >= op_.shape.width) return;
+    if (rehearsal || column_ >= op_.shape.width) return;
     store(op_.input.row(row) + column_, input);
     store_bf16(op_.out.row<Bf16>(row) + column_, scale * input * gain_);
   }
@@ -306,7 +314,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int first_row = blockIdx.y * block_rows;
   const int count = min(block_rows, rows - first_row);
   const bool has_next = op.next.dynamic != nullptr;
-  const Writer writer(op);
+  const Writer<kCoefficients> writer(op);
   mixes.update(op, first_row, count, true);
   wait_for_predecessor();
 
@@ -344,8 +352,11 @@ __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp
   reader.read(row, streams, sums + row * gridDim.x * kHyperSums);
 }
 
+/// So that two blocks fit beside one of the matrix product, and eight clusters can start early.
+constexpr int kHeldInCluster = kCoefficients / 2;
+
 // Grid: a cluster of slices, rows.
-__global__ void __launch_bounds__(kThreads, 3) cross_streams_kernel(const BoundaryOp op) {
+__global__ void __maxnreg__(136) cross_streams_kernel(const BoundaryOp op) {
   __shared__ Mixes<1> mixes;
   __shared__ WarpSums warp_sums;
   __shared__ float sums[kMaxSlices][kHyperSums];
@@ -357,24 +368,30 @@ __global__ void __launch_bounds__(kThreads, 3) cross_streams_kernel(const Bounda
     arrived.init(1);
     arrived.arrive_expecting(all_sums * static_cast<int>(sizeof(float)));
   }
-  const Writer writer(op);
+  const Writer<kHeldInCluster> writer(op);
   const Reader<true> reader(op);
-  mixes.update(op, row, 1, true);
   sync_cluster();
-  wait_for_predecessor();
 
-  const RowInputs inputs = load_row(op, row, own_column());
-  mixes.update(op, row, 1, false);
-  float4 streams[kStreams];
-  writer.write(row, inputs, mixes[0], streams);
-  writer.sum(streams, warp_sums);
-  __syncthreads();
-  for (int i = threadIdx.x; i < all_sums; i += kThreads) {
-    const int k = i % kHyperSums;
-    send_to_block(i / kHyperSums, sums[blockIdx.x][k], warp_sums.total(k), arrived);
+  // A few blocks seldom meet a multiprocessor that still has this code. A rehearsal on zeros fetches it.
+#pragma unroll 1
+  for (int turn = 0; turn < 2; ++turn) {
+    const bool rehearsal = computed_here(turn) == 0;
+    if (!rehearsal) wait_for_predecessor();
+    const RowInputs inputs = load_row(op, row, rehearsal ? op.shape.width : own_column());
+    mixes.update(op, row, 1, rehearsal);
+    float4 streams[kStreams];
+    writer.write(row, inputs, mixes[0], streams, rehearsal);
+    writer.sum(streams, warp_sums);
+    __syncthreads();
+    if (!rehearsal) {
+      for (int i = threadIdx.x; i < all_sums; i += kThreads) {
+        const int k = i % kHyperSums;
+        send_to_block(i / kHyperSums, sums[blockIdx.x][k], warp_sums.total(k), arrived);
+      }
+      arrived.wait(0);
+    }
+    reader.read(row, streams, sums[0], rehearsal);
   }
-  arrived.wait(0);
-  reader.read(row, streams, sums[0]);
 }
 
 }  // namespace
@@ -391,7 +408,10 @@ void write_streams(const Context& context, int rows, const BoundaryOp& op, float
 void cross_streams(const Context& context, int rows, const BoundaryOp& op, float* sums) {
   constexpr int kMostClusteredRows = 16;
   const dim3 blocks(hyper_slices(op.shape.width), rows);
-  const Grid clusters{.blocks = blocks, .threads = kThreads, .clustered = true};
+  const Grid clusters{.blocks = blocks,
+                      .threads = kThreads,
+                      .shared_bytes = sizeof(float4) * kThreads * (kCoefficients - kHeldInCluster),
+                      .clustered = true};
   // A block that is alone in its cluster may not send.
   if (rows <= kMostClusteredRows && blocks.x > 1 && allow_clusters(context, cross_streams_kernel, clusters)) {
     return launch(context, cross_streams_kernel, clusters, op);

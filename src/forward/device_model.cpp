@@ -279,8 +279,7 @@ void DeviceModel::run_reply(const Batch& batch) {
   const StepSize size = replay ? recorded->size : batch.size();
 
   queue_inputs(writer_.write(batch, size, {reply_block_.get(), plan_.reply_input_bytes}));
-  const bool overwritten = std::exchange(far_rows_overwritten_, false);
-  if ((pool_.far_caches_went_stale() || overwritten) && plan_.far_cache_slots > 0) {
+  if (pool_.far_caches_went_stale() && plan_.far_cache_slots > 0) {
     for (const auto& part : ranks_) part->empty_far_caches();
   }
   if (replay) {
@@ -329,7 +328,7 @@ void DeviceModel::queue_reply(StepSize size, int rank) {
 
 void DeviceModel::overwrite_activations() {
   last_step_ = {};
-  far_rows_overwritten_ = plan_.far_cache_borrows;
+  if (plan_.far_cache_borrows) pool_.spoil_far_caches();
 }
 
 /// Ranks that share a backend all use the last that it was given.

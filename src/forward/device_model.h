@@ -132,7 +132,6 @@ class DeviceModel {
   std::unique_ptr<VisionPass> vision_;    // likewise
   std::unique_ptr<Retriever> retriever_;  // null without a key budget
   StepWriter writer_;
-  bool far_rows_overwritten_ = false;
   std::array<Buffer, 2> prompt_blocks_;  // pinned: the host fills one while the device may read the other
   Buffer reply_block_;
   Buffer drawn_;                        // pinned Token [reply_rows]

@@ -81,7 +81,8 @@ class CachePool {
   /// Waits for the device. Throws DeviceLost if it has failed.
   void synchronize();
 
-  /// Whether, since the last call, a host frame was freed that the far caches may still have rows of.
+  void spoil_far_caches() { far_caches_stale_ = true; }
+  /// Whether, since the last call, they were spoilt or a host frame was freed that they may have rows of.
   bool far_caches_went_stale() { return std::exchange(far_caches_stale_, false); }
 
  private:

@@ -57,9 +57,10 @@ void TextPass::feed_forward(const StepView& step, size_t layer, Operand mixed) {
   const Activations& x = buffers_;
   const NormOp norm{x.input, x.mixer_out, weights.feed_forward_norm, model_.residual.norm_eps, x.normed};
   const Operand hidden = narrowed(x.hidden, model_.layers[layer].feed_forward.gate.rows());
-  // Ranks sum the mixer's output before the norm, and experts read the norm's own.
-  if (place_.parts.empty() && !weights.router) {
-    backend_.hand_over(step, {weights.mixer_out.get(), mixed, norm, weights.gate_up.get(), hidden});
+  // Ranks sum the mixer's output before the norm.
+  if (place_.parts.empty()) {
+    backend_.hand_over(step, {weights.mixer_out.get(), mixed, norm, weights.gate_up.get(), hidden,
+                              weights.router != nullptr});
   } else {
     backend_.project(step, *weights.mixer_out, mixed, x.mixer_out);
     reduce(step, x.mixer_out);

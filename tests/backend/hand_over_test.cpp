@@ -22,11 +22,13 @@ struct Problem {
   Values gain;
   Values mixed;
   Values residual;
+  bool keeps_norm = false;
 };
 
 struct Results {
   Values mixer_out;
   Values hidden;
+  Values normed;  // if it is kept
 };
 
 /// A problem, loaded on a rig.
@@ -57,7 +59,8 @@ class Loaded {
                                  .eps = 1e-6F,
                                  .out = rig_.operand(step.rows, width)},
                         .gate_up = &gate_up_,
-                        .hidden = rig_.operand(step.rows, problem_.gate_up.output_width())};
+                        .hidden = rig_.operand(step.rows, problem_.gate_up.output_width()),
+                        .keeps_norm = problem_.keeps_norm};
     rig_.write(op.mixed, problem_.mixed.slice(problem_.mixed.rows - rows, rows));
     rig_.write(op.norm.input, problem_.residual.slice(problem_.mixed.rows - rows, rows));
     rig_.poison_scratch();
@@ -69,7 +72,7 @@ class Loaded {
     } else {
       work();
     }
-    return {rig_.read(op.norm.addend, rows), rig_.read(op.hidden, rows)};
+    return {rig_.read(op.norm.addend, rows), rig_.read(op.hidden, rows), rig_.read(op.norm.out, rows)};
   }
 
  private:
@@ -125,6 +128,13 @@ TEST_P(HandOver, EachRowHasItsOwnScale) {
   std::fill_n(&problem.mixed.at(2, 0), problem.mixed.width, 0);
   const Values expected = Loaded(exact(), problem)(RowClass::Reply, 4).hidden;
   EXPECT_TRUE(within(Loaded(fast(), problem)(RowClass::Reply, 4).hidden, expected, kBf16Chain));
+}
+
+TEST_P(HandOver, AKeptNormIsScaled) {
+  Problem problem(256, 384, 256, 4);
+  problem.keeps_norm = true;
+  const Values expected = Loaded(exact(), problem)(RowClass::Reply, 4).normed;
+  EXPECT_TRUE(within(Loaded(fast(), problem)(RowClass::Reply, 4).normed, expected, kBf16Chain));
 }
 
 TEST_P(HandOver, ReplyRowsHaveTheSameBitsAtEveryCount) {

@@ -11,7 +11,8 @@ bellows_room(backend_cuda
   SOURCES
     ${footprint} context.cpp cuda_backend.cpp device.cpp memory_ops.cu
     linear/dense_gemm.cu linear/expanded_product.cu linear/fused_product.cu linear/linear.cpp
-    linear/input_map.cpp linear/reply_product.cu linear/reply_with_blocks.cu linear/reply_wgmma.cu
+    linear/input_map.cpp linear/product_chain.cpp
+    linear/reply_product.cu linear/reply_with_blocks.cu linear/reply_wgmma.cu
     residual/hyper_connection.cu residual/residual.cu
     attention/attend_splits.cu attention/attend_windows.cu attention/attention.cpp
     attention/far_cache.cu attention/select_blocks.cu attention/store_keys.cu

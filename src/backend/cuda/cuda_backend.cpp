@@ -11,6 +11,7 @@
 #include "backend/cuda/experts/experts.h"
 #include "backend/cuda/footprint.h"
 #include "backend/cuda/linear/linear.h"
+#include "backend/cuda/linear/product_chain.h"
 #include "backend/cuda/memory_ops.h"
 #include "backend/cuda/ranks/ranks.h"
 #include "backend/cuda/residual/residual.h"
@@ -52,18 +53,6 @@ class Graph final : public Recording {
  private:
   const Context& context_;
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
-};
-
-/// The products of a step that is being recorded.
-struct ProductOrder {
-  std::vector<const Linear*> products;
-  size_t position = 0;
-
-  /// Returns the one after it, if that is known from an earlier pass.
-  const Linear* visit(const Linear& linear) {
-    if (position == products.size()) products.push_back(&linear);
-    return ++position < products.size() ? products[position] : nullptr;
-  }
 };
 
 class CudaBackend final : public CudaFootprint<Backend> {
@@ -185,22 +174,19 @@ class CudaBackend final : public CudaFootprint<Backend> {
   }
 
   std::unique_ptr<Recording> record(std::function<void()> work) override {
-    // A first capture only learns the order of the products, so that in the second each knows the next.
-    order_ = {};
-    capture(work);
-    order_.position = 0;
-    const Owned<cudaGraph_t, cudaGraphDestroy> graph = capture(work);
+    ProductChain chain;
+    capture(work, chain);
+    chain.rewind();
+    const Owned<cudaGraph_t, cudaGraphDestroy> graph = capture(work, chain);
     return std::make_unique<Graph>(graph.get(), context_);
   }
 
   void project(const StepView& step, const Linear& linear, Operand input, FloatRows out) override {
-    cuda::project(context(), step, linear, product_after(linear), input,
-                  {.data = out.data, .stride = out.stride()});
+    cuda::project(context(), step, linear, chain_, input, {.data = out.data, .stride = out.stride()});
   }
 
   void project_gated(const StepView& step, const Linear& linear, Operand input, Operand out) override {
-    cuda::project(context(), step, linear, product_after(linear), input,
-                  {.data = out.data, .stride = out.width});
+    cuda::project(context(), step, linear, chain_, input, {.data = out.data, .stride = out.width});
   }
 
   void norm(const StepView& step, const NormOp& op) override { cuda::norm(context(), step, op); }
@@ -210,8 +196,7 @@ class CudaBackend final : public CudaFootprint<Backend> {
       Backend::hand_over(step, op);
       return;
     }
-    product_after(*op.mixer_out);
-    hand_over_with_split_norm(context(), step, op, product_after(*op.gate_up));
+    hand_over_with_split_norm(context(), step, op, chain_);
   }
 
   void add_parts(const StepView& step, const PartsOp& op) override { cuda::add_parts(context(), step, op); }
@@ -258,10 +243,10 @@ class CudaBackend final : public CudaFootprint<Backend> {
   }
 
  private:
-  Owned<cudaGraph_t, cudaGraphDestroy> capture(const std::function<void()>& work) {
+  Owned<cudaGraph_t, cudaGraphDestroy> capture(const std::function<void()>& work, ProductChain& chain) {
     check(cudaStreamBeginCapture(context().stream, cudaStreamCaptureModeRelaxed), "recording a step");
     context_.dependent_launch = context_.device.capability >= 90;
-    recording_ = true;
+    chain_ = &chain;
     std::exception_ptr failure;
     try {
       work();
@@ -269,7 +254,7 @@ class CudaBackend final : public CudaFootprint<Backend> {
       failure = std::current_exception();
     }
     context_.dependent_launch = false;
-    recording_ = false;
+    chain_ = nullptr;
     cudaGraph_t captured = nullptr;
     const cudaError_t status = cudaStreamEndCapture(context_.stream, &captured);
     Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
@@ -277,8 +262,6 @@ class CudaBackend final : public CudaFootprint<Backend> {
     check(status, "recording a step");
     return graph;
   }
-
-  const Linear* product_after(const Linear& linear) { return recording_ ? order_.visit(linear) : nullptr; }
 
   /// Makes `later` wait for what `earlier` holds now.
   void order_streams(cudaStream_t earlier, cudaStream_t later) {
@@ -295,8 +278,7 @@ class CudaBackend final : public CudaFootprint<Backend> {
   Owned<cudaStream_t, cudaStreamDestroy> aside_;
   Owned<cudaEvent_t, cudaEventDestroy> handover_;
   bool copying_aside_ = false;
-  bool recording_ = false;
-  ProductOrder order_;
+  ProductChain* chain_ = nullptr;  // while a step is recorded
 };
 
 }  // namespace

@@ -35,13 +35,15 @@ class Linear {
 };
 
 /// From a mixer to its feed-forward: norm.addend = mixer_out(mixed), then the norm, then hidden =
-/// gate_up(norm.out). A backend may put off the norm's scale, so norm.out is left undefined.
+/// gate_up(norm.out). A backend may put off the norm's scale, so norm.out is left undefined unless it is
+/// kept.
 struct HandOverOp {
   const Linear* mixer_out = nullptr;
   Operand mixed;
   NormOp norm;
   const Linear* gate_up = nullptr;
   Operand hidden;
+  bool keeps_norm = false;
 };
 
 }  // namespace bellows

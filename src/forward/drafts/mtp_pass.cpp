@@ -30,11 +30,15 @@ void MtpPass::extend(const StepView& link, bool whole_vocabulary) const {
   backend_.project(link, *weights_.attention_in, normed, op.projected);
   backend_.store_keys(link, op);
   backend_.attend(link, op);
-  backend_.project(link, *weights_.attention_out, op.out, x.mixer_out);
 
   const Operand hidden = narrowed(x.hidden, head_.feed_forward.gate.rows());
-  backend_.norm(link, {x.input, x.mixer_out, weights_.feed_forward_norm, residual.norm_eps, x.drafts.normed});
-  backend_.project_gated(link, *weights_.gate_up, x.drafts.normed, hidden);
+  backend_.hand_over(
+      link, {.mixer_out = weights_.attention_out.get(),
+             .mixed = op.out,
+             .norm = {x.input, x.mixer_out, weights_.feed_forward_norm, residual.norm_eps, x.drafts.normed},
+             .gate_up = weights_.gate_up.get(),
+             .hidden = hidden,
+             .keeps_norm = weights_.router != nullptr});
   backend_.project(link, *weights_.down, hidden, x.feed_forward_out);
   if (weights_.experts)
     weights_.experts->add(link, 0, *weights_.router, x.drafts.normed, x.router, x.feed_forward_out);

@@ -77,12 +77,12 @@ std::unique_ptr<Linear> without_outputs(const Device& device, const Linear& line
   return view;
 }
 
-void project(const Context& context, const StepView& step, const Linear& linear, const Linear* next,
+void project(const Context& context, const StepView& step, const Linear& linear, ProductChain* chain,
              Operand input, ProductOut out) {
   const auto& loaded = static_cast<const DeviceLinear&>(linear);
   if (step.rows == 0) return;
   if (step.row_class == RowClass::Reply) {
-    multiply_reply(context, loaded, static_cast<const DeviceLinear*>(next), step.rows, input, out);
+    multiply_reply(context, loaded, chain, step.rows, input, out);
   } else if (has_wgmma(context.device.capability)) {
     multiply_prompt_fused(context, loaded, step.rows, input, out);
   } else {
@@ -91,22 +91,22 @@ void project(const Context& context, const StepView& step, const Linear& linear,
 }
 
 bool splits_norm(const StepView& step, const HandOverOp& op) {
-  return step.row_class == RowClass::Reply && static_cast<const DeviceLinear*>(op.mixer_out)->takes_norm &&
+  return step.row_class == RowClass::Reply && !op.keeps_norm &&
+         static_cast<const DeviceLinear*>(op.mixer_out)->takes_norm &&
          static_cast<const DeviceLinear*>(op.gate_up)->takes_norm &&
          op.norm.out.width <= SplitNorm::kMostParts * SplitNorm::kColumns;
 }
 
 void hand_over_with_split_norm(const Context& context, const StepView& step, const HandOverOp& op,
-                               const Linear* next) {
+                               ProductChain* chain) {
   if (step.rows == 0) return;
   const auto& first = static_cast<const DeviceLinear&>(*op.mixer_out);
   const auto& second = static_cast<const DeviceLinear&>(*op.gate_up);
   const SplitNorm norm{Arena(context.scratch).take<float>(size_t{SplitNorm::kMostParts} * step.rows),
                        op.norm};
-  multiply_reply(context, first, &second, step.rows, op.mixed, {op.norm.addend.data, op.norm.addend.stride()},
+  multiply_reply(context, first, chain, step.rows, op.mixed, {op.norm.addend.data, op.norm.addend.stride()},
                  norm);
-  multiply_reply(context, second, static_cast<const DeviceLinear*>(next), step.rows, op.norm.out,
-                 {op.hidden.data, op.hidden.width}, norm);
+  multiply_reply(context, second, chain, step.rows, op.norm.out, {op.hidden.data, op.hidden.width}, norm);
 }
 
 }  // namespace bellows::cuda

@@ -36,9 +36,8 @@ struct SplitNorm {
   NormOp op;
 };
 
-/// Reply rows, on every card: bound by reading the weights, which stay exact. As it ends, it starts to fetch
-/// those of `next`, if that is not null.
-void multiply_reply(const Context& context, const DeviceLinear& linear, const DeviceLinear* next, int rows,
+/// Reply rows, on every card: bound by reading the weights, which stay exact.
+void multiply_reply(const Context& context, const DeviceLinear& linear, ProductChain* chain, int rows,
                     Operand input, ProductOut out, const SplitNorm& norm = {});
 
 /// Prompt rows on capability 9.0: weights are rounded to bf16 in registers, on their way to wgmma.

@@ -5,8 +5,8 @@
 //
 // Each multiprocessor has one block, which works through its pieces (work_plan.h) with a ring of stages: a
 // record and its columns of the input in each. One warp fetches weights, starting before the previous kernel
-// has ended; one fetches inputs; the others multiply. Codes enter the tensor cores as exact integers, and
-// each group's sums are scaled in fp32.
+// has ended; one fetches inputs; one is a Scout; the others multiply. Codes enter the tensor cores as exact
+// integers, and each group's sums are scaled in fp32.
 //
 // A Build says how: whether it is kWithBlocks, kGroups of input rows, kTiles of a strip for each multiplying
 // warp, kStageAlignment, the kInputArrivals at a stage, kAddedLoads that a lane has in flight while it adds
@@ -17,24 +17,12 @@
 #include "backend/cuda/linear/products.h"
 #include "backend/cuda/linear/reply_sums.cuh"
 #include "backend/cuda/linear/ring.cuh"
+#include "backend/cuda/linear/scout.cuh"
 #include "backend/cuda/linear/tile_formats.h"
 
 namespace bellows::cuda {
 
 inline constexpr int kSlabRowBytes = kSlabColumns * sizeof(Bf16);
-
-/// The start of the next product, which each block brings into the L2 cache for its successor while memory
-/// would otherwise fall idle.
-struct LookAhead {
-  static constexpr int kParts = 8;
-
-  const std::byte* memory;
-  const Piece* pieces;
-  int block_pieces;
-  int blocks;  // 0 if there is nothing to fetch
-  int part_bytes;
-  uint32_t starts[WorkPlan::kMaxBlocks + 1];  // of each block's weights, and their end; in units of 16 bytes
-};
 
 struct ReplyArguments {
   const Piece* pieces;
@@ -42,6 +30,7 @@ struct ReplyArguments {
   int ring_bytes;
   Operand input;
   ReplyOut to;
+  Start start;
   LookAhead ahead;
 };
 
@@ -58,6 +47,8 @@ template <typename Build>
 constexpr int record_offset(int bits) {
   return record_slabs(bits) * input_slab_bytes(Build::kGroups);
 }
+
+inline constexpr int kFetchingWarps = 3;
 
 template <typename Build>
 inline constexpr int kMultiplyingWarps = 2 * kPanelStrips / Build::kTiles;
@@ -78,50 +69,24 @@ __device__ __forceinline__ void with_reply_format(const Panel& panel, Visitor vi
   }
 }
 
-/// A block that starts just before its predecessor ends would get its first inputs only after a whole ring of
-/// weights. So the weights pause until the first stage is complete, or its inputs are plainly still far off.
-__device__ __forceinline__ void give_way_to_inputs([[maybe_unused]] const Ring& first_stage) {
-#if __CUDA_ARCH__ == 900
-  constexpr uint32_t kMostCycles = 2000;
-  const auto now = [] { return static_cast<uint32_t>(clock()); };
-  for (const uint32_t start = now(); !first_stage.has_data() && now() - start < kMostCycles;) __nanosleep(40);
-#endif
-}
-
 template <typename Build>
-__device__ void fetch_weights(Ring ring, const Piece* first, const Piece* end, const LookAhead& ahead,
-                              int lane) {
-  constexpr int kStagesBeforeInputs = 3;
+__device__ void fetch_weights(Ring ring, const Piece* first, const Piece* end, const Start& start, int lane) {
   const Ring first_stage = ring;
-  int fetched = 0;
+  const int stages = ring.stages();
+  int turns = 0;
 #pragma unroll 1
   for (const Piece* piece = first; piece != end; ++piece) {
     const int bytes = piece->panel.record_bytes();
     const int offset = record_offset<Build>(piece->panel.bits);
     const std::byte* record = piece->panel.record(piece->first_record);
 #pragma unroll 1
-    for (int left = piece->records; left > 0; --left, record += bytes) {
+    for (int left = piece->records; left > 0; --left, ++turns, record += bytes) {
+      if (turns < stages && turns >= start.first_paused_stage && !first_stage.has_data())
+        __nanosleep(start.pause_ns);
       ring.wait_for_bulk_room();
-      if (Build::kGroups == 1 && fetched++ == kStagesBeforeInputs) give_way_to_inputs(first_stage);
       stream_in(ring.data() + offset, record, bytes, ring.filled(), lane);
       ring.advance();
     }
-  }
-
-  if (static_cast<int>(blockIdx.x) >= ahead.blocks) return;
-  if (lane < ahead.block_pieces) prefetch_to_l2(ahead.pieces + blockIdx.x * ahead.block_pieces + lane);
-  const std::byte* next = ahead.memory + size_t{ahead.starts[blockIdx.x]} * 16;
-  int left = static_cast<int>(ahead.starts[blockIdx.x + 1] - ahead.starts[blockIdx.x]) * 16;
-  const Ring full = ring;
-#pragma unroll 1
-  for (int part = 0; part < LookAhead::kParts && left > 0; ++part) {
-    // Keep to the ring's pace, for the one lap that is left of it.
-    if (part == 0 || ring.data() != full.data()) {
-      ring.wait_until_drained();
-      ring.advance();
-    }
-    stream_to_l2(next + part * ahead.part_bytes, min(left, ahead.part_bytes), lane);
-    left -= ahead.part_bytes;
   }
 }
 
@@ -141,8 +106,12 @@ class ReplyBlock {
 
   template <typename Input>
   __device__ __forceinline__ void fetch(const Input& input) {
-    if (warp_ == kWarps) fetch_weights<Build>(ring_, first_, end_, args_.ahead, lane_);
+    if (warp_ == kWarps) fetch_weights<Build>(ring_, first_, end_, args_.start, lane_);
     if (warp_ == kWarps + 1) Build::fetch_inputs(ring_, first_, end_, input, args_.to.rows, lane_);
+    if (warp_ == kWarps + 2) {
+      prefetch_gains();
+      Scout(args_.ahead, first_, end_, lane_).follow(ring_);
+    }
     commit_copies();
     wait_for_copies<0>();
   }
@@ -184,6 +153,18 @@ class ReplyBlock {
     add_siblings<Build::kGroups, kRows, kBatch, !Build::kWithBlocks>(args_.to, piece, warp_, kWarps, lane_);
   }
 
+  /// Those of a SplitNorm, which the adders would otherwise wait for.
+  __device__ __forceinline__ void prefetch_gains() const {
+    constexpr int kLineFloats = 32;
+    const int row = lane_ * kLineFloats;
+    if (args_.to.norm.squares == nullptr || first_->gated) return;
+#pragma unroll 1
+    for (const Piece* piece = first_; piece != end_; ++piece) {
+      if (piece->adder >= 0 && row < piece->panel.rows)
+        prefetch_to_l2(args_.to.norm.op.gain + piece->panel.column + row);
+    }
+  }
+
   __device__ __forceinline__ Ring make_ring() const {
     int bytes = 0;
 #pragma unroll 1
@@ -194,7 +175,7 @@ class ReplyBlock {
     auto* shared = dynamic_shared<std::byte>();
     const int skipped = static_cast<int>((0U - shared_address(shared)) % Build::kStageAlignment);
     return {shared + skipped, bytes, min(kMaxStages, (args_.ring_bytes - skipped) / bytes),
-            kStreamArrivals + Build::kInputArrivals, kWarps * kWarp};
+            kStreamArrivals + Build::kInputArrivals + Scout::kArrivals, kWarps * kWarp};
   }
 
   const ReplyArguments& args_;

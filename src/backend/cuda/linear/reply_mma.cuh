@@ -70,16 +70,21 @@ __global__ void __maxnreg__(Build::kRegisters)
   block.multiply();
 }
 
+/// With few rows, a multiprocessor keeps room for other kernels. On capability 9.0 a ring takes just over
+/// half of its memory, so that an early launch cannot put two blocks on one, or else the rest.
+inline int ring_bytes(const Device& device, int groups, const Start& start) {
+  constexpr int kRoomBytes = 16 * 1024;
+  constexpr int kDriverBytes = 1024;  // of each block
+  constexpr int kGrainBytes = 128;
+  if (groups > 2) return device.shared_bytes;
+  if (device.capability != 90) return device.shared_bytes - (groups == 1 ? kRoomBytes : 0);
+  return (device.shared_bytes - kDriverBytes) / 2 + (start.smaller_ring ? -kGrainBytes : kGrainBytes);
+}
+
 template <typename Build>
 void launch_mma_reply(const Context& context, int blocks, ReplyArguments args) {
-  // The ring takes over half of a multiprocessor's memory, or an early launch could put two blocks on one.
-  // With few rows, a larger one would keep the first inputs waiting behind the weights that fill it.
-  constexpr int kRoomBytes = 16 * 1024;
-  constexpr int kUsefulRingBytes = 116 * 1024;
-  args.ring_bytes = context.device.shared_bytes;
-  if (Build::kGroups == 1) args.ring_bytes -= kRoomBytes;
-  if (Build::kGroups <= 2) args.ring_bytes = std::min(args.ring_bytes, kUsefulRingBytes);
-  constexpr int kThreads = (kMultiplyingWarps<Build> + 2) * kWarp;
+  args.ring_bytes = ring_bytes(context.device, Build::kGroups, args.start);
+  constexpr int kThreads = (kMultiplyingWarps<Build> + kFetchingWarps) * kWarp;
   launch(context, reply_product_kernel<Build>, {dim3(blocks), kThreads, static_cast<size_t>(args.ring_bytes)},
          args);
 }

@@ -94,32 +94,9 @@ struct Build : MmaBuild<kGroups> {
   }
 };
 
-/// Narrow codes are bound by unpacking, and gain from a shorter start. Half of the L2 cache is the limit.
-LookAhead look_ahead(const Device& device, const DeviceLinear* next) {
-  constexpr int kBytesPerBit = 48 * 1024;
-  constexpr int kWidestBits = 4;
-  if (next == nullptr) return {};
-  const int bytes = std::min(kBytesPerBit * std::min<int>(next->panels.front().bits, kWidestBits),
-                             device.l2_bytes / 2 / next->blocks);
-  LookAhead ahead{next->memory.data(), next->pieces, next->block_pieces, next->blocks,
-                  round_up(bytes / LookAhead::kParts, 128)};
-  std::ranges::copy(next->block_starts, ahead.starts);
-  return ahead;
-}
-
-}  // namespace
-
-void multiply_reply(const Context& context, const DeviceLinear& linear, const DeviceLinear* next, int rows,
-                    Operand input, ProductOut out, const SplitNorm& norm) {
-  require(rows <= std::min(context.limits.reply_rows, kMaxReplyRows),
-          "a step has {} reply rows, more than planned", rows);
-  const ReplyArguments args{.pieces = linear.pieces,
-                            .block_pieces = linear.block_pieces,
-                            .input = input,
-                            .to = {out, reinterpret_cast<float*>(context.exchange.data()), rows, norm},
-                            .ahead = look_ahead(context.device, next)};
+void launch_reply(const Context& context, const DeviceLinear& linear, const ReplyArguments& args) {
   if (linear.with_blocks) return launch_reply_with_blocks(context, linear, args);
-  const int groups = reply_groups(rows);
+  const int groups = reply_groups(args.to.rows);
   if (groups == 1) return launch_mma_reply<Build<1>>(context, linear.blocks, args);
   if (groups == 2) return launch_mma_reply<Build<2>>(context, linear.blocks, args);
   if (has_wgmma(context.device.capability)) return launch_wgmma_reply(context, linear.blocks, args);
@@ -128,6 +105,24 @@ void multiply_reply(const Context& context, const DeviceLinear& linear, const De
   if (groups == 8) return launch_mma_reply<Build<8>>(context, linear.blocks, args);
   if (groups == 12) return launch_mma_reply<Build<12>>(context, linear.blocks, args);
   launch_mma_reply<Build<16>>(context, linear.blocks, args);
+}
+
+}  // namespace
+
+void multiply_reply(const Context& context, const DeviceLinear& linear, ProductChain* chain, int rows,
+                    Operand input, ProductOut out, const SplitNorm& norm) {
+  require(rows <= std::min(context.limits.reply_rows, kMaxReplyRows),
+          "a step has {} reply rows, more than planned", rows);
+  const auto hints =
+      chain != nullptr ? chain->enter(context, linear, reply_groups(rows)) : ProductChain::Hints{};
+  launch_reply(context, linear,
+               {.pieces = linear.pieces,
+                .block_pieces = linear.block_pieces,
+                .input = input,
+                .to = {out, reinterpret_cast<float*>(context.exchange.data()), rows, norm},
+                .start = hints.start,
+                .ahead = hints.ahead});
+  if (chain != nullptr) chain->leave(context);
 }
 
 }  // namespace bellows::cuda

@@ -26,6 +26,7 @@ class Ring {
     __syncthreads();
   }
 
+  [[nodiscard]] __device__ int stages() const { return (last_ - first_) / stage_bytes_ + 1; }
   [[nodiscard]] __device__ std::byte* data() const {
     return static_cast<std::byte*>(__cvta_shared_to_generic(stage_));
   }
@@ -98,13 +99,10 @@ __device__ __forceinline__ void stream_in(void* shared, const std::byte* global,
 #endif
 }
 
-/// The same, but only as far as the L2 cache.
+/// A whole warp calls this to bring multiples of 16 bytes into the L2 cache.
 __device__ __forceinline__ void stream_to_l2(const std::byte* global, int bytes, int lane) {
 #if __CUDA_ARCH__ == 900
-  const uint64_t policy = evict_first();
-  if (lane != 0) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global), "r"(bytes),
-               "l"(policy));
+  if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 #else
   for (int offset = lane * 128; offset < bytes; offset += kWarp * 128) prefetch_to_l2(global + offset);
 #endif

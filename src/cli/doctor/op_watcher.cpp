@@ -57,7 +57,8 @@ void OpWatcher::project_gated(const StepView& step, const Linear& linear, Operan
 
 void OpWatcher::hand_over(const StepView& step, const HandOverOp& op) {
   inner_.hand_over(step, op);
-  report("hand_over", step, kChain, {array(op.norm.addend), array(op.hidden)});
+  report("hand_over", step, kChain,
+         {array(op.norm.addend), array(op.hidden), array(op.keeps_norm ? op.norm.out : Operand{})});
 }
 
 void OpWatcher::norm(const StepView& step, const NormOp& op) {

@@ -80,7 +80,7 @@ __device__ __forceinline__ void load_inputs(const Bf16* row, int width, int slab
 /// The grid is (groups of ids, sequences). The chains are from earlier recordings, so the weights can come
 /// while the input is still being made. Two blocks fit beside one of the matrix product.
 template <typename Format>
-__global__ void __maxnreg__(72) score_listed_kernel(StepView step, ScoreListedOp op, const Panel* panels) {
+__global__ void __maxnreg__(64) score_listed_kernel(StepView step, ScoreListedOp op, const Panel* panels) {
   __shared__ float2 parts[kWarps][kWarp];
   release_successor();
   const int lane = static_cast<int>(threadIdx.x) % kWarp;

@@ -21,6 +21,10 @@ void share_work(const Device& device, DeviceLinear& linear, std::span<const Pane
   const WorkPlan plan = plan_work(panels, linear.input_width, device.multiprocessors);
   linear.blocks = plan.blocks;
   linear.block_pieces = plan.block_pieces;
+  size_t bytes = 0;
+  for (const Piece& piece : plan.pieces)
+    bytes += static_cast<size_t>(piece.records) * piece.panel.record_bytes();
+  linear.mean_share_bytes = static_cast<int>(bytes / plan.blocks / 16 * 16);
   linear.pieces = upload(device, pieces, plan.pieces);
   // A whole warp must add up each half of a panel.
   linear.takes_norm = !linear.with_blocks && std::ranges::none_of(plan.pieces, [](const Piece& piece) {

@@ -31,8 +31,7 @@ cudaGraphNode_t last_node(cudaStream_t stream) {
 int lead_of_successor(const DeviceLinear& linear, const LookAhead& ahead) {
   const int record = linear.panels.front().record_bytes();
   const int stages = ceil_div(kRingWeightBytes, record);
-  const auto share =
-      static_cast<int>((linear.block_starts.back() - linear.block_starts.front()) / linear.blocks * 16);
+  const int share = linear.mean_share_bytes;
   int loaded = std::min(share, stages * record);
   int cursor = std::max(std::min(ahead.lead, share), loaded + (ahead.idle_step > 0 ? ahead.reach : 0));
   const auto advance = [&](int bytes) {

@@ -16,6 +16,7 @@ struct DeviceLinear final : Linear {
   std::vector<Panel> panels;  // if gated, each of the gate's is followed by its partner
   int blocks = 0;             // of its WorkPlan
   int block_pieces = 0;
+  int mean_share_bytes = 0;
   bool takes_norm = false;  // whether it can do its half of a SplitNorm
 
   // In device memory, which no product writes.

@@ -21,7 +21,9 @@ class Scout {
     if (static_cast<int>(blockIdx.x) >= ahead.blocks) return;
     const uint32_t* starts = ahead.starts + blockIdx.x;
     next_ = ahead.memory + size_t{starts[0]} * 16 + ahead.skipped;
-    next_bytes_ = max(0, static_cast<int>(starts[1] - starts[0]) * 16 - ahead.skipped);
+    // A view's share may span gigabytes that it leaves out.
+    const auto share = static_cast<int>(min(starts[1] - starts[0], (ahead.skipped + ahead.reach) / 16U));
+    next_bytes_ = max(0, share * 16 - ahead.skipped);
     if (lane < ahead.block_pieces) prefetch_to_l2(ahead.pieces + blockIdx.x * ahead.block_pieces + lane);
   }
 

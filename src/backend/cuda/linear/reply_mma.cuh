@@ -71,7 +71,7 @@ __global__ void __maxnreg__(Build::kRegisters)
 }
 
 /// With few rows, a multiprocessor keeps room for other kernels. On capability 9.0 a ring takes just over
-/// half of its memory, so that an early launch cannot put two blocks on one, or else the rest.
+/// half of its memory, so that an early launch cannot put two blocks on one. The smaller ring is the rest.
 inline int ring_bytes(const Device& device, int groups, const Start& start) {
   constexpr int kRoomBytes = 16 * 1024;
   constexpr int kDriverBytes = 1024;  // of each block

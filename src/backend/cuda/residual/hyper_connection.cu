@@ -372,7 +372,7 @@ __global__ void __maxnreg__(136) cross_streams_kernel(const BoundaryOp op) {
   const Reader<true> reader(op);
   sync_cluster();
 
-  // A few blocks seldom meet a multiprocessor that still has this code. A rehearsal on zeros fetches it.
+  // A rehearsal on zeros shortens the real turn, probably because it fetches the instructions.
 #pragma unroll 1
   for (int turn = 0; turn < 2; ++turn) {
     const bool rehearsal = computed_here(turn) == 0;

@@ -1,10 +1,10 @@
 // Ranks sum in one order, and none of them ever waits for good.
 
 #include <chrono>
-#include <condition_variable>
 #include <thread>
 
 #include "backend/cuda/cuda_backend.h"
+#include "backend/ranks/rendezvous.h"
 #include "backend/ranks/self_test.h"
 #include "backend/ranks/turns.h"
 #include "forward/loaded_model.h"
@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 /// Stands in for NCCL between CPU backends: its ranks run at once, and an abort is final.
 class Wires : public Transport {
  public:
-  explicit Wires(int ranks, double seconds = 60) : parts_(ranks), seconds_(seconds) {}
+  explicit Wires(int ranks, double seconds = 60) : parts_(ranks), seconds_(seconds), rendezvous_(ranks) {}
 
   void gather(int rank, std::span<const std::byte> part, std::byte* parts) override {
     parts_[rank] = part;
@@ -29,31 +29,18 @@ class Wires : public Transport {
     meet();
   }
 
-  void abort() override {
-    const std::scoped_lock lock(mutex_);
-    aborted_ = true;
-    changed_.notify_all();
-  }
+  void abort() override { rendezvous_.call_off(); }
   bool recover() override { return false; }
   [[nodiscard]] std::optional<double> patience_seconds() const override { return seconds_; }
 
   bool reversed = false;
 
  private:
-  void meet() {
-    std::unique_lock lock(mutex_);
-    const size_t everyone = round_up(++arrivals_, parts_.size());
-    changed_.notify_all();
-    changed_.wait(lock, [&] { return aborted_ || arrivals_ >= everyone; });
-    require(!aborted_, "aborted");
-  }
+  void meet() { require(rendezvous_.meet(), "aborted"); }
 
   std::vector<std::span<const std::byte>> parts_;
   double seconds_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  size_t arrivals_ = 0;
-  bool aborted_ = false;
+  Rendezvous rendezvous_;
 };
 
 class SeparateDevices : public testing::Test {

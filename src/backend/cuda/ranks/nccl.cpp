@@ -2,15 +2,12 @@
 
 #include <dlfcn.h>
 
-#include <condition_variable>
-#include <mutex>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/ranks/ranks.h"
-#include "base/numeric.h"
+#include "backend/ranks/rendezvous.h"
 
 namespace bellows::cuda {
 namespace {
@@ -50,7 +47,7 @@ struct Nccl {
 class NcclTransport final : public Transport {
  public:
   explicit NcclTransport(std::span<Backend* const> gpus)
-      : gpus_(gpus.begin(), gpus.end()), communicators_(gpus.size()) {
+      : gpus_(gpus.begin(), gpus.end()), communicators_(gpus.size()), rendezvous_(gpus.size()) {
     std::vector<int> devices;
     devices.reserve(gpus.size());
     for (const Backend* gpu : gpus) devices.push_back(context_of(*gpu).device.index);
@@ -63,28 +60,23 @@ class NcclTransport final : public Transport {
   NcclTransport& operator=(const NcclTransport&) = delete;
 
   /// A recording that outlived its communicator must not start again.
-  void enter(int /*rank*/) override {
-    const std::scoped_lock lock(mutex_);
-    require_connection();
-  }
+  void enter(int /*rank*/) override { require_connection(!rendezvous_.called_off()); }
 
   /// Some of the driver's calls, such as loading a kernel, wait for a GPU under a lock that all threads
   /// share. If only some ranks had queued this gather, one of those would keep the rest from ever queueing
   /// it.
   void gather(int rank, std::span<const std::byte> part, std::byte* parts) override {
-    meet();
+    require_connection(rendezvous_.meet());
     nccl_.check(nccl_.gather(part.data(), parts, part.size(), Nccl::kBytes, communicators_[rank],
                              context_of(*gpus_[rank]).stream),
                 "exchanging rows");
-    meet();
+    require_connection(rendezvous_.meet());
   }
 
   /// An abort stops NCCL's kernels at once, but may not return while a recording or another communicator
   /// lives. So each has a thread.
   void abort() override {
-    const std::scoped_lock lock(mutex_);
-    if (std::exchange(aborted_, true)) return;
-    changed_.notify_all();
+    if (!rendezvous_.call_off()) return;
     for (Nccl::Communicator communicator : communicators_) aborting_.emplace_back(nccl_.abort, communicator);
   }
 
@@ -94,24 +86,12 @@ class NcclTransport final : public Transport {
   [[nodiscard]] std::optional<double> patience_seconds() const override { return 60; }
 
  private:
-  void require_connection() const { require(!aborted_, "the GPUs are no longer connected"); }
-
-  /// Waits for every rank's thread.
-  void meet() {
-    std::unique_lock lock(mutex_);
-    const size_t everyone = round_up(++arrivals_, gpus_.size());
-    if (arrivals_ == everyone) changed_.notify_all();
-    changed_.wait(lock, [&] { return aborted_ || arrivals_ >= everyone; });
-    require_connection();
-  }
+  static void require_connection(bool connected) { require(connected, "the GPUs are no longer connected"); }
 
   Nccl nccl_;
   std::vector<Backend*> gpus_;
   std::vector<Nccl::Communicator> communicators_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  size_t arrivals_ = 0;
-  bool aborted_ = false;
+  Rendezvous rendezvous_;
   std::vector<std::jthread> aborting_;
 };
 

@@ -153,10 +153,12 @@ def test_the_installer_leaves_another_program_of_its_name(tarball, tmp_path):
 @pytest.mark.parametrize(
     ("given", "passed", "port"),
     [
-        ("", "--host 0.0.0.0", "30000"),
+        ("", "--host 0.0.0.0", ""),
+        ("-m /m --jinja", "--host 0.0.0.0 -m /m --jinja", ""),
         ("--profile 24gb -- --port 80", "--host 0.0.0.0 --profile 24gb -- --port 80", "80"),
         ("serve /m --port 1 --port=2", "serve --host 0.0.0.0 /m --port 1 --port=2", "2"),
         ("--version", "--version", None),
+        ("-V", "-V", None),
         ("plan /m", "plan /m", None),
     ],
 )
@@ -165,7 +167,17 @@ def test_the_entry_point_opens_a_server_to_the_network(tmp_path, given, passed, 
     (tmp_path / "bellows").chmod(0o755)
     result = run(DOCKER / "entrypoint", *given.split(), PATH=f"{tmp_path}:{SYSTEM_PATH}", TMPDIR=tmp_path)
     assert result.stdout.strip() == passed
-    assert [path.read_text().strip() for path in tmp_path.glob("*-port")] == ([port] if port else [])
+    assert [path.read_text().strip() for path in tmp_path.glob("*-port")] == ([] if port is None else [port])
+
+
+@pytest.mark.parametrize(
+    ("given", "serving", "status"), [("", 30000, 0), ("", 8080, 0), ("", 80, 1), (80, 80, 0), (80, 8080, 1)]
+)
+def test_the_health_check_asks_the_port_that_was_given_or_implied(tmp_path, given, serving, status):
+    (tmp_path / "curl").write_text(f'#!/bin/sh\ncase "$*" in *:{serving}/health) ;; *) exit 7 ;; esac\n')
+    (tmp_path / "curl").chmod(0o755)
+    (tmp_path / "bellows-port").write_text(f"{given}\n")
+    run(DOCKER / "healthcheck", status=status, PATH=f"{tmp_path}:{SYSTEM_PATH}", TMPDIR=tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which("curl", path=SYSTEM_PATH), reason="curl is not installed")

@@ -55,7 +55,8 @@ void ProductChain::append(const Context& context, const DeviceLinear& linear, in
   if (!links_.empty() && last_node(context.stream) == last_product_) {
     const Link& before = links_.back();
     link.direct = true;
-    link.early = context.device.capability == 90 && groups == 1 &&
+    // An early start makes a step of block formats slower.
+    link.early = context.device.capability == 90 && groups == 1 && !linear.with_blocks &&
                  before.linear->blocks == context.device.multiprocessors;
     link.smaller_ring = link.early && !before.smaller_ring;
   }

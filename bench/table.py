@@ -31,8 +31,9 @@ PARTS = {
     "products": "matrix products, beside cuBLAS and PyTorch's int4 kernel (25 s)",
     "breakdown": "the plain and the 8-row step by op (12 s)",
 }
-MIXED = ["synth:volundr-32b-mixed", "--budget-gib", "16", "--ctx", "262144"]
-INT4 = ["synth:volundr-32b-int4"]
+ON_GPU = ["--device", "cuda"]  # or else a machine without one would spend hours on its CPU
+MIXED = ["synth:volundr-32b-mixed", *ON_GPU, "--budget-gib", "16", "--ctx", "262144"]
+INT4 = ["synth:volundr-32b-int4", *ON_GPU]
 DRAFTS = ["--drafter", "synth", "--mtp", "synth"]
 
 STEP_TARGETS_MS = {

@@ -14,6 +14,7 @@ ROWS = ["1", "8", "16", "48", "128"]
 # A step lasts 10 ms. Its norm starts early, as under dependent launch, and a draft follows the accept kernel.
 BELLOWS = """
 import json, os, sys
+assert "--device cuda" in " ".join(sys.argv), "without a GPU, this would time the CPU"
 if "CUDA_INJECTION64_PATH" in os.environ:
     step = [(0, 1, "upload"), (1, 4, "_Z20reply_product_kernel"), (2, 6, "_Z11norm_kernel"),
             (6, 7, "_Z18sample_draw_kernel")]

@@ -1,6 +1,7 @@
 """Downloads, against a hub on a loopback port."""
 
 import json
+import re
 import resource
 import shutil
 import signal
@@ -204,6 +205,15 @@ def test_no_name_from_the_server_becomes_a_path(run, hub, tmp_path):
 )
 def test_a_malformed_id_makes_no_request(run, hub, model):
     assert_refused(run("pull", model), "not a hub id")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "bench"])
+def test_a_missing_gpu_is_refused_before_the_download(run, hub, command):
+    result = run(command, REPOSITORY, "--device", "cuda", "--gpu", "63")
+    assert result.returncode == 1 and re.search("no (GPU|NVIDIA driver|CUDA backend)", result.stderr), (
+        result.stderr
+    )
     assert not hub.requests
 
 

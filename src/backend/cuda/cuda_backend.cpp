@@ -296,6 +296,8 @@ int cuda_device_count() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
+void require_cuda_device(int device) { cuda::supported_card(device); }
+
 std::unique_ptr<Backend> make_cuda_backend(int device) {
   return std::make_unique<cuda::CudaBackend>(cuda::open_device(device));
 }

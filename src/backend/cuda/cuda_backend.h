@@ -11,6 +11,9 @@ namespace bellows {
 int cuda_device_count();
 inline bool cuda_device_present() { return cuda_device_count() > 0; }
 
+/// Throws Error, naming the cause, if there is no such GPU or it is not supported. Takes no memory on it.
+void require_cuda_device(int device);
+
 /// Throws Error, naming the cause, if there is no such GPU or this build has no kernels for it.
 std::unique_ptr<Backend> make_cuda_backend(int device = 0);
 

@@ -7,7 +7,7 @@
 
 namespace bellows::cuda {
 
-Device open_device(int index) {
+cudaDeviceProp supported_card(int index) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   require(status != cudaErrorInsufficientDriver,
@@ -17,16 +17,20 @@ Device open_device(int index) {
 
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "asking about the GPU");
+  const int card = properties.major * 10 + properties.minor;
+  require(card == 86 || card == 89 || card == 90 || card == 120,
+          "{} has compute capability {}.{}, and Bellows runs on 8.6, 8.9, 9.0 and 12.0: pass --device cpu",
+          properties.name, properties.major, properties.minor);
+  return properties;
+}
+
+Device open_device(int index) {
+  const cudaDeviceProp properties = supported_card(index);
   Device device{.index = index,
                 .name = properties.name,
                 .multiprocessors = properties.multiProcessorCount,
                 .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
                 .l2_bytes = properties.l2CacheSize};
-  const int card = properties.major * 10 + properties.minor;
-  require(card == 86 || card == 89 || card == 90 || card == 120,
-          "{} has compute capability {}.{}, and Bellows runs on 8.6, 8.9, 9.0 and 12.0: pass --device cpu",
-          device.name, properties.major, properties.minor);
-
   select_device(device);
   device.capability = compiled_capability();
   require(device.capability != 0,

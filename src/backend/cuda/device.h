@@ -4,6 +4,9 @@
 
 namespace bellows::cuda {
 
+/// Throws Error, naming the remedy, unless the card is there and of a kind that Bellows runs on.
+cudaDeviceProp supported_card(int index);
+
 /// Throws Error, naming the card and the remedy, unless this build can run on it.
 Device open_device(int index);
 

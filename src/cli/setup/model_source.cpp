@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "arch/read_companions.h"
@@ -9,12 +10,14 @@
 #include "arch/synthetic/companions.h"
 #include "arch/synthetic/synthetic.h"
 #include "arch/vision.h"
+#include "backend/cuda/cuda_backend.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/safetensors_writer.h"
+#include "cli/setup/budget.h"
 #include "cli/setup/hub_environment.h"
 #include "memory/expert_placement.h"
 
@@ -84,6 +87,8 @@ fs::path temporary_folder() {
 }
 
 Checkpoint open_checkpoint(const EngineFlags& flags, const Progress& progress) {
+  if (chosen_device(flags) == DeviceKind::Cuda)
+    std::ranges::for_each(chosen_gpus(flags), require_cuda_device);
   Checkpoint checkpoint = peek_checkpoint(flags.model, progress);
   if (!flags.model.starts_with(synthetic::kPrefix)) return checkpoint;
   // Rows come from a mapped file, as a real model's do, so that a step pays the same for them.

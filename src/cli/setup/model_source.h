@@ -17,7 +17,8 @@ namespace bellows {
 std::filesystem::path temporary_folder();
 
 /// Opens a model in order to run it: downloads it if need be, or writes a synthetic one's embedding and
-/// Engram tables to temporary files, and its experts unless they are to be pinned.
+/// Engram tables to temporary files, and its experts unless they are to be pinned. A GPU that is missing or
+/// not supported is refused before any of that.
 Checkpoint open_checkpoint(const EngineFlags& flags, const Progress& progress);
 
 /// The same, in order to describe or copy it: a synthetic model then costs no time and no disk space.

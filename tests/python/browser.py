@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import time
 
+from conftest import SLOWDOWN
+
 PROGRAMS = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
 FLAGS = [
     "--headless",
@@ -21,7 +23,7 @@ FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60 * SLOWDOWN
 
 
 def find_chromium():

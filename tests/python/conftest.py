@@ -11,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Multiplies the time limits, for a program that runs under a sanitizer.
+SLOWDOWN = int(os.environ.get("BELLOWS_SLOWDOWN", "1"))
 
 
 def pytest_addoption(parser):
@@ -20,7 +22,9 @@ def pytest_addoption(parser):
 def run(*command, **options):
     """Whatever its exit status."""
     words = list(map(str, command))
-    return subprocess.run(words, capture_output=True, text=True, check=False, timeout=600, **options)
+    return subprocess.run(
+        words, capture_output=True, text=True, check=False, timeout=600 * SLOWDOWN, **options
+    )
 
 
 class Server:
@@ -42,7 +46,7 @@ class Server:
         return self.log_path.read_text()
 
     def wait_for(self, pattern, seconds=60):
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds * SLOWDOWN
         while not (match := re.search(pattern, self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"The server never printed {pattern!r}:\n{self.log}")
@@ -52,12 +56,14 @@ class Server:
     def client(self):
         import openai  # Only the tests that talk to a server need it.
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=300)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=300 * SLOWDOWN
+        )
 
     def close(self):
         self.process.terminate()
         try:
-            return self.process.wait(timeout=30)
+            return self.process.wait(timeout=30 * SLOWDOWN)
         finally:
             self.process.kill()
 

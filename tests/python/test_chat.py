@@ -10,6 +10,7 @@ import subprocess
 import time
 
 import pytest
+from conftest import SLOWDOWN
 
 GREETING = "Hello! I am Pocket. How can I help?"
 
@@ -21,7 +22,7 @@ def command(bellows, pocket, device):
 
 def piped(command, text):
     return subprocess.run(
-        command, input=text, capture_output=True, encoding="utf-8", check=False, timeout=300
+        command, input=text, capture_output=True, encoding="utf-8", check=False, timeout=300 * SLOWDOWN
     )
 
 
@@ -80,7 +81,7 @@ class Terminal:
 
     def expect(self, text):
         while text.encode() not in self.unread:
-            assert select.select([self.screen], [], [], 60)[0], self.unread
+            assert select.select([self.screen], [], [], 60 * SLOWDOWN)[0], self.unread
             self.unread += os.read(self.screen, 4096)
         self.unread = self.unread.partition(text.encode())[2]
 
@@ -116,4 +117,4 @@ def test_on_a_terminal(terminal):
 
     terminal.expect("> ")
     terminal.type("\x04")
-    assert terminal.process.wait(timeout=30) == 0
+    assert terminal.process.wait(timeout=30 * SLOWDOWN) == 0

@@ -5,6 +5,7 @@ import math
 import subprocess
 
 import pytest
+from conftest import SLOWDOWN
 
 np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")
@@ -17,7 +18,9 @@ FULL_SIZE = "synth:qwen-35b-a3b-q4_k_m"
 
 
 def run(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, timeout=120)
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=False, timeout=120 * SLOWDOWN
+    )
     assert result.returncode == 0, result.stderr
     return result
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from conftest import SLOWDOWN
 from mock_hub import REPOSITORY, MockHub, checksum
 
 CHECKPOINT = Path(__file__).resolve().parents[1] / "data/golden/tiny-mixed"
@@ -50,7 +51,7 @@ def run(bellows, hub, tmp_path):
             preexec_fn=preexec_fn,
             capture_output=True,
             text=True,
-            timeout=60,
+            timeout=60 * SLOWDOWN,
             check=False,
         )
 

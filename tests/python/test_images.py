@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import os
 import re
 import struct
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 import sighted
+from conftest import SLOWDOWN
 from sighted import data_url, encoded, picture, user
 
 CHAT = "/v1/chat/completions"
@@ -36,7 +38,7 @@ def seeing(serve, model):
 
 @functools.cache
 def http():
-    return httpx.Client(timeout=120, trust_env=False)
+    return httpx.Client(timeout=120 * SLOWDOWN, trust_env=False)
 
 
 def post(server, path, body):
@@ -271,7 +273,7 @@ def test_an_interlaced_png_with_gigabytes_of_metadata_is_read(seeing):
     assert ask(seeing, user(heavy))[0] == ask(seeing, user(png(2, 1, rows)))[0]
 
 
-def test_damaged_files_and_bombs_are_refused_within_bounded_memory(serve, model):
+def test_damaged_files_and_bombs_are_refused_within_bounded_memory(serve, model, monkeypatch):
     files = {kind: encoded(picture(200, 200), kind) for kind in ["PNG", "JPEG", "WEBP", "GIF", "BMP"]}
     scans = encoded(picture(64, 64), "JPEG", progressive=True)
     frame = files["JPEG"].index(b"\xff\xc0") + 5
@@ -292,6 +294,8 @@ def test_damaged_files_and_bombs_are_refused_within_bounded_memory(serve, model)
     # Each fills 200 MiB before its data runs out.
     cases += [(png(8192 - index, 8192, zeros(200)), "as a PNG file") for index in range(6)]
 
+    # By default ASan holds back 256 MiB of freed memory, which would count here.
+    monkeypatch.setenv("ASAN_OPTIONS", "quarantine_size_mb=16:" + os.environ.get("ASAN_OPTIONS", ""))
     with serve(model, "--ctx", "8192", "--host-gib", "0") as server, ThreadPoolExecutor(len(cases)) as pool:
 
         def peak_mebibytes():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from conftest import run
+from conftest import SLOWDOWN, run
 
 ROOT = Path(__file__).parents[2]
 MIXED = "synth:volundr-32b-mixed"
@@ -41,7 +41,7 @@ def plan(bellows):
 
 def chat(server, **fields):
     url = f"{server.url}/v1/chat/completions"
-    return httpx.post(url, json=HELLO | fields, trust_env=False, timeout=300).json()
+    return httpx.post(url, json=HELLO | fields, trust_env=False, timeout=300 * SLOWDOWN).json()
 
 
 @pytest.mark.parametrize(

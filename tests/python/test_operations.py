@@ -10,14 +10,16 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+from conftest import SLOWDOWN
 
 ROOT = Path(__file__).parents[2]
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
+LONG_DRAIN = str(300 * SLOWDOWN)  # seconds: ten times what a test waits for the server to end
 KEY = "sk-never-in-the-log"
 
 
 def http(server, **options):
-    return httpx.Client(base_url=server.url, trust_env=False, timeout=300, **options)
+    return httpx.Client(base_url=server.url, trust_env=False, timeout=300 * SLOWDOWN, **options)
 
 
 def metrics_of(client):
@@ -63,7 +65,9 @@ def test_a_key_is_needed_and_never_logged(serve, pocket, tmp_path, monkeypatch, 
 def test_a_bad_setting_stops_the_server_before_the_model(bellows, tmp_path, flags, variable, words):
     environment = os.environ | ({} if variable is None else {"BELLOWS_API_KEY": variable})
     command = [bellows, "serve", tmp_path / "absent", "--port", "0", *flags]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=60)
+    result = subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=False, timeout=60 * SLOWDOWN
+    )
     assert result.returncode == 1
     assert re.fullmatch(rf"bellows: .*{words}.*\n", result.stderr)
 
@@ -71,7 +75,7 @@ def test_a_bad_setting_stops_the_server_before_the_model(bellows, tmp_path, flag
 @pytest.mark.parametrize(("flags", "warns"), [([], True), (["--api-key", KEY], False)])
 def test_an_open_server_on_the_network_warns(bellows, tmp_path, flags, warns):
     command = [bellows, "serve", tmp_path / "absent", "--host", "0.0.0.0", "--port", "0", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60 * SLOWDOWN)
     assert ("Anyone who can reach" in result.stderr) == warns
 
 
@@ -116,17 +120,21 @@ def test_a_full_queue_says_when_to_retry(serve, pocket):
 
 
 def test_sigterm_lets_a_reply_finish(serve, pocket):
-    with serve(pocket, "--drain-seconds", "300") as server, server.client() as client:
+    with serve(pocket, "--drain-seconds", LONG_DRAIN) as server, server.client() as client:
         stream = long_reply(client, 400)
         server.process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert server.process.wait(timeout=30) == 0
+        assert server.process.wait(timeout=30 * SLOWDOWN) == 0
     assert server.log.index("Draining") < server.log.index("400 generated")
 
 
 @pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT])
 def test_a_drain_refuses_work_until_a_second_signal_ends_it(serve, pocket, second):
-    with serve(pocket, "--drain-seconds", "300") as server, server.client() as client, http(server) as plain:
+    with (
+        serve(pocket, "--drain-seconds", LONG_DRAIN) as server,
+        server.client() as client,
+        http(server) as plain,
+    ):
         stream = long_reply(client, 30_000)
         server.process.terminate()
         server.wait_for("Draining")
@@ -135,7 +143,7 @@ def test_a_drain_refuses_work_until_a_second_signal_ends_it(serve, pocket, secon
         server.process.send_signal(second)
         with pytest.raises(openai.APIError, match="server is stopping"):
             list(stream)
-        assert server.process.wait(timeout=30) == 0
+        assert server.process.wait(timeout=30 * SLOWDOWN) == 0
 
 
 @pytest.mark.parametrize("flags", [[], ["--random-weights"]], ids=["known", "learnt"])
@@ -152,7 +160,7 @@ def test_a_short_soak(bellows, pocket, device, flags):
     ]
     server = [bellows.with_name("faulty_bellows"), "serve", pocket, "--device", device, "--threads", "1"]
     command = [*driver, "--chats", "4", "--turns", "2", *flags, "--", *server]
-    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
+    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300 * SLOWDOWN)
     assert result.returncode == 0, result.stdout + result.stderr
     assert ": right\n" in result.stdout
     assert "failed by injection" in result.stdout

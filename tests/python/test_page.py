@@ -6,6 +6,7 @@ import re
 import httpx
 import pytest
 from browser import Browser, find_chromium, last
+from conftest import SLOWDOWN
 
 GREETING = "Hello! I am Pocket. How can I help?"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -212,7 +213,7 @@ def test_the_memory_picture_follows_the_server(tab, server):
     drawn = tab.run("document.querySelector('.bar .weights').style.flexGrow")
     assert float(drawn) == pytest.approx(share, 1e-3)
     endless = {"prompt": "Hi", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=endless, timeout=60):
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=endless, timeout=60 * SLOWDOWN):
         tab.wait_for("facts.textContent.includes('1 running')")
 
 

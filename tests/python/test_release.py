@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
-from conftest import ROOT, Server
+from conftest import ROOT, SLOWDOWN, Server
 from mock_hub import REPOSITORY, MockHub
 
 SYSTEM_PATH = "/usr/bin:/bin"
@@ -29,7 +29,9 @@ def run(*command, status=0, **variables):
 
 def assert_answers(server):
     body = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
-    reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, trust_env=False, timeout=120).json()
+    reply = httpx.post(
+        f"{server.url}/v1/chat/completions", json=body, trust_env=False, timeout=120 * SLOWDOWN
+    ).json()
     assert reply["choices"][0]["message"]["content"].strip() == "Hello! I am Pocket. How can I help?"
 
 

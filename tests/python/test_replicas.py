@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from conftest import Server
+from conftest import SLOWDOWN, Server
 
 DEPLOY = Path(__file__).parents[2] / "deploy/haproxy"
 HAPROXY = shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")
@@ -59,7 +59,7 @@ def router(replicas, tmp_path_factory):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         haproxy = subprocess.Popen([HAPROXY, "-db", "-f", config], pass_fds=[listener.fileno()])
     try:
-        with httpx.Client(base_url=url, trust_env=False, timeout=120) as client:
+        with httpx.Client(base_url=url, trust_env=False, timeout=120 * SLOWDOWN) as client:
             yield client
     finally:
         haproxy.kill()

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+from conftest import SLOWDOWN
 
 CASES = {
     case["name"]: case
@@ -263,7 +264,8 @@ def test_a_disconnect_frees_the_engine(serve, pocket):
         with pytest.raises(openai.APITimeoutError):
             create(client, endless, timeout=0.3)
         # One place in the batch: had the work gone on, this would wait for 90,000 tokens.
-        assert create(client, CASES["greet"]["request"], timeout=10).choices[0].finish_reason == "stop"
+        reply = create(client, CASES["greet"]["request"], timeout=10 * SLOWDOWN)
+        assert reply.choices[0].finish_reason == "stop"
         assert len(re.findall("cancelled", server.log)) == 3
 
 
@@ -286,14 +288,14 @@ def test_a_signal_ends_the_server_and_tells_a_running_stream(serve, pocket, stop
         server.process.send_signal(stop)
         with pytest.raises(openai.APIError, match="server is stopping"):
             list(stream)
-        assert server.process.wait(timeout=30) == 0
+        assert server.process.wait(timeout=30 * SLOWDOWN) == 0
 
 
 def test_a_busy_port_is_found_before_the_model(bellows, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         command = [bellows, "serve", tmp_path / "absent", "--port", port]
-        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60 * SLOWDOWN)
     assert result.returncode == 1
     assert re.fullmatch(rf"bellows: .*{port}.*already in use.*--port.*\n", result.stderr)
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-from conftest import Server
+from conftest import SLOWDOWN, Server
 
 CASES = json.loads((Path(__file__).parents[1] / "data/pocket/cases.json").read_bytes())["cases"]
 STORY = next(case for case in CASES if case["name"] == "pin_500")["request"]["messages"][0]["content"]
@@ -33,7 +33,9 @@ def follow_up(number, question):
 def chat(server, messages):
     """The reply, the length of the prompt, and how much of that was not read again."""
     request = {"messages": messages, "temperature": 0, "enable_thinking": False, "max_tokens": 30}
-    reply = httpx.post(f"{server.url}/v1/chat/completions", json=request, timeout=120, trust_env=False).json()
+    reply = httpx.post(
+        f"{server.url}/v1/chat/completions", json=request, timeout=120 * SLOWDOWN, trust_env=False
+    ).json()
     usage = reply["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     return reply["choices"][0]["message"]["content"], usage["prompt_tokens"], cached
@@ -103,7 +105,7 @@ def test_an_unusable_folder_is_refused_before_loading(bellows, device, pocket, t
         "--session-dir",
         tmp_path / "file",
     ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60 * SLOWDOWN, check=False)
     assert result.returncode == 1
     assert result.stderr.rstrip().endswith("choose another --session-dir")
     assert "Loaded" not in result.stderr
@@ -119,7 +121,7 @@ def kill_while_saving(server, folder, messages, chance):
 
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(chat, server, messages)
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 60 * SLOWDOWN
         while time.monotonic() < deadline:
             if len(set(own.iterdir()) - before) >= files_first and unfinished.exists():
                 break
@@ -155,7 +157,9 @@ def test_tiers_a_small_host_and_a_restart_under_concurrent_requests(bellows, dev
 
     def plan(*flags):
         command = [bellows, "plan", pocket, "--device", device, "--json", *shape, *flags]
-        return json.loads(subprocess.run(command, capture_output=True, timeout=60, check=True).stdout)
+        return json.loads(
+            subprocess.run(command, capture_output=True, timeout=60 * SLOWDOWN, check=True).stdout
+        )
 
     # The budget falls just short of one resident context, and the host holds only a few points.
     alone, three = plan("--max-batch", "1"), plan()

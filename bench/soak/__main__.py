@@ -38,6 +38,9 @@ def parse_arguments() -> argparse.Namespace:
         "--pause", type=float, default=2, help="a client's mean rest between requests, in seconds"
     )
     parser.add_argument("--inject-every", type=float, default=10, metavar="SECONDS")
+    parser.add_argument(
+        "--timeout", type=float, default=300, metavar="SECONDS", help="how long a client waits for the server"
+    )
     parser.add_argument("--chats", type=int, default=60, help="how many different conversations there are")
     parser.add_argument("--turns", type=int, default=8, help="the most in one, of about 60 tokens each")
     parser.add_argument(
@@ -62,7 +65,7 @@ class Soak:
         self.server = server
         make_questions = open_questions if options.random_weights else pocket_questions
         questions = make_questions(options.chats, options.turns)
-        self.clients = [Client(port, questions, seed) for seed in range(options.clients)]
+        self.clients = [Client(port, questions, seed, options.timeout) for seed in range(options.clients)]
         self.stop = threading.Event()
         self.outcomes: list[str] = []
         self.faults: list[str] = []

@@ -14,7 +14,6 @@ from questions import Answer, Json, Question
 API_KEY = "soak-key"
 CLIENT_SECONDS = 10  # after which the server drops a silent client
 INJECTED = b"injected step failure"
-TIMEOUT_SECONDS = 300
 
 
 class InjectedFailureError(Exception):
@@ -51,8 +50,9 @@ def events_of(stream: bytes) -> list[Json]:
 
 
 class Client:
-    def __init__(self, port: int, questions: list[Question], seed: int) -> None:
+    def __init__(self, port: int, questions: list[Question], seed: int, timeout_seconds: float) -> None:
         self.port = port
+        self.timeout_seconds = timeout_seconds
         self.questions = questions
         self.rng = random.Random(seed)
         self.silent: list[tuple[float, socket.socket]] = []  # with the time since when
@@ -64,7 +64,7 @@ class Client:
 
     def send(self, request: bytes, receive_buffer: int = 0) -> socket.socket:
         connection = socket.socket()
-        connection.settimeout(TIMEOUT_SECONDS)
+        connection.settimeout(self.timeout_seconds)
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect(("127.0.0.1", self.port))

@@ -148,16 +148,11 @@ def test_a_drain_refuses_work_until_a_second_signal_ends_it(serve, pocket, secon
 
 @pytest.mark.parametrize("flags", [[], ["--random-weights"]], ids=["known", "learnt"])
 def test_a_short_soak(bellows, pocket, device, flags):
-    driver = [
-        sys.executable,
-        ROOT / "bench/soak",
-        "--seconds",
-        "3",
-        "--pause",
-        "0.02",
-        "--inject-every",
-        "0.5",
-    ]
+    # From two minutes on, the soak judges the growth of memory, and a sanitizer's own grows.
+    seconds = min(3 * SLOWDOWN, 110)
+    times = {"--seconds": seconds, "--inject-every": seconds / 6, "--timeout": 300 * SLOWDOWN}
+    driver = [sys.executable, ROOT / "bench/soak", "--pause", "0.02"]
+    driver += [f"{flag}={value}" for flag, value in times.items()]
     server = [bellows.with_name("faulty_bellows"), "serve", pocket, "--device", device, "--threads", "1"]
     command = [*driver, "--chats", "4", "--turns", "2", *flags, "--", *server]
     result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300 * SLOWDOWN)

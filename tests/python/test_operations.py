@@ -159,3 +159,4 @@ def test_a_short_soak(bellows, pocket, device, flags):
     assert result.returncode == 0, result.stdout + result.stderr
     assert ": right\n" in result.stdout
     assert "failed by injection" in result.stdout
+    assert "too short to tell whether memory grows" in result.stdout

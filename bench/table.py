@@ -194,7 +194,7 @@ class Run:
             times = [product.get("floor_us"), *(product["reply_us"][count] for count in counts), prompt_us]
             shape = f"{product['outputs']} × {product['inputs']}"
             rows.append([shape, label, *("" if us is None else f"{us:.1f}" for us in times)])
-        return markdown(["Matrix", "µs", "Floor", *counts, f"{PROMPT_ROWS:,} prompt rows"], rows)
+        return markdown(["Matrix", "Kernel, µs", "Floor", *counts, f"{PROMPT_ROWS:,} prompt rows"], rows)
 
     def breakdown_table(self) -> str:
         columns = self.breakdowns.values()

@@ -104,7 +104,7 @@ class Server:
         return self.stream("/v1/chat/completions", body)
 
     def complete(self, prompt_tokens: int, reply_tokens: int, seed: int) -> Answer:
-        """Goes on from seeded random tokens, with the model's default sampling."""
+        """Goes on from seeded random tokens, drawing from the whole vocabulary, as this route does."""
         prompt = random.Random(seed).choices(range(200_000), k=prompt_tokens)
         return self.stream(
             "/v1/completions", {"prompt": prompt, "max_tokens": reply_tokens, "ignore_eos": True}

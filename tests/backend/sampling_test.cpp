@@ -176,6 +176,26 @@ TEST_P(Sampling, FindsLikelyTokensThatCrowdTogether) {
   expect_contract(logits, 2);
 }
 
+TEST_P(Sampling, DrawsFarDownTheRankingAtAnyScale) {
+  const auto expect_draws = [this](float temperature, const auto& change) {
+    Values logits = random_values(1, 30000, 6);
+    std::ranges::transform(logits.data, logits.data.begin(), change);
+    for (const float top_p : {1.0F, 0.9F}) {
+      const Settings settings = at_positions({.temperature = temperature, .top_p = top_p}, 16);
+      SortedRow(logits).expect_draws(settings, Sampler(fast(), logits, 16).draw(settings));
+    }
+  };
+  // On the edges of any histogram's bins, and just below zero.
+  expect_draws(1, [](float logit) { return std::round(logit * 256) / 256; });
+  expect_draws(1, [](float logit) { return logit < 0 ? logit * 1e-40F : logit; });
+  expect_draws(1, [](float logit) { return logit - 40; });
+  expect_draws(1, [](float logit) { return logit + 1e5F; });
+  expect_draws(1e-30F, [](float logit) { return logit * 1e-30F; });
+  expect_draws(1e37F, [](float logit) { return logit * 1e37F; });
+  expect_draws(1e38F, [](float logit) { return logit * 1e37F; });
+  expect_draws(1e38F, [](float logit) { return logit; });
+}
+
 TEST_P(Sampling, NeverDrawsNanOrMinusInfinity) {
   Values logits = random_values(1, 700, 5);
   for (int token = 0; token < logits.width; ++token) {

@@ -8,7 +8,7 @@
 #include <cfloat>
 #include <numbers>
 
-#include "backend/cuda/sampling/rank_key.cuh"
+#include "backend/cuda/sampling/bins.cuh"
 
 namespace bellows::cuda::sampling {
 
@@ -49,8 +49,6 @@ struct RowLogits {
 /// Every thread of the block makes the same calls and gets the same answers.
 class Ranking {
   static constexpr int kWarps = kRankingThreads / kWarp;
-  static constexpr int kBinBits = 12;
-  static constexpr int kBins = 1 << kBinBits;
   static constexpr uint32_t kSortable = 4096;
 
   /// Where a goal was met among a row of cells; `index` is their number if it was not.
@@ -84,6 +82,7 @@ class Ranking {
     constexpr float kWeightlessDepth = 23;  // 2^32 exp(-23) rounds to 0
     whole_ = {first, key_at_depth(kWeightlessDepth)};
     head_ = {first, earlier(head_end, whole_.last)};
+    grades_ = Grades(whole_);
   }
 
   /// The shortest prefix that meets the goal. If none does, only the weight of all tokens.
@@ -102,7 +101,7 @@ class Ranking {
       if (range != binned_range_) fill_bins(range);
       const Spot spot = locate(kBins, before, goal, [&](int i) { return bin_tally(i); });
       if (spot.index == kBins) return {.weight = spot.through.weight};
-      range = range.bin(spot.index);
+      range = is_graded(range) ? grades_.keys(spot.index, range) : range.bin(spot.index);
       before = spot.before;
       few = spot.through.count - spot.before.count <= kSortable;
     }
@@ -124,23 +123,6 @@ class Ranking {
   }
 
  private:
-  /// Both ends belong to it.
-  struct Range {
-    Key first = kNoKey;
-    Key last = 0;
-
-    [[nodiscard]] __device__ int bin_shift() const {
-      return max(64 - kBinBits - __clzll(static_cast<long long>(last - first)), 0);
-    }
-    [[nodiscard]] __device__ Range bin(int index) const {
-      const Key keys = Key{1} << bin_shift();
-      return {first + index * keys, earlier(last, first + (index + 1) * keys - 1)};
-    }
-    __device__ bool operator==(const Range& other) const {
-      return first == other.first && last == other.last;
-    }
-  };
-
   /// Every later key has a logit at least `depth` temperatures below the first.
   [[nodiscard]] __device__ Key key_at_depth(float depth) const {
     return make_key(fmaxf(top_logit_ - depth * row_.temperature, -FLT_MAX), kLastToken);
@@ -223,17 +205,34 @@ class Ranking {
     });
   }
 
+  [[nodiscard]] __device__ bool is_graded(const Range& range) const {
+    return range == whole_ && grades_.exact();
+  }
+
   __device__ __forceinline__ void fill_bins(const Range& range) {
     for (int i = thread_; i < kBins; i += kRankingThreads) memory_.bins[i] = {};
-    const int shift = range.bin_shift();
-    visit(range, [&](Key key, float logit) {
-      Bin& bin = memory_.bins[(key - range.first) >> shift];
-      const auto token_weight = static_cast<uint64_t>(weight(logit));
-      atomicAdd(&bin.count, 1U);
-      const uint64_t sum = token_weight + atomicAdd(&bin.weight_low, static_cast<uint32_t>(token_weight));
-      if (sum >> 32 != 0) atomicAdd(&bin.weight_high, static_cast<uint32_t>(sum >> 32));
-    });
+    if (is_graded(range)) {
+      const float lowest = logit_of(range.last);
+      visit_groups(range.last, [&](const Batch& batch) {
+#pragma unroll
+        for (const float logit : batch.logits) {
+          if (logit >= lowest) add_to_bin(grades_.bin(logit), logit);
+        }
+      });
+    } else {
+      const int shift = range.bin_shift();
+      visit(range,
+            [&](Key key, float logit) { add_to_bin(static_cast<int>((key - range.first) >> shift), logit); });
+    }
     binned_range_ = range;
+  }
+
+  __device__ __forceinline__ void add_to_bin(int index, float logit) {
+    Bin& bin = memory_.bins[index];
+    const auto token_weight = static_cast<uint64_t>(weight(logit));
+    atomicAdd(&bin.count, 1U);
+    const uint64_t sum = token_weight + atomicAdd(&bin.weight_low, static_cast<uint32_t>(token_weight));
+    if (sum >> 32 != 0) atomicAdd(&bin.weight_high, static_cast<uint32_t>(sum >> 32));
   }
 
   /// Returns false if the range has too many tokens.
@@ -316,6 +315,7 @@ class Ranking {
   const int thread_ = static_cast<int>(threadIdx.x);
   Range whole_;
   Range head_;
+  Grades grades_;  // of the whole
 
   // What shared memory holds.
   Range binned_range_;

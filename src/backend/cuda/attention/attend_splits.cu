@@ -65,9 +65,9 @@ class RowWork {
 };
 
 /// The grid is (key heads, rows, blocks that share the row's work). Its registers leave room on the
-/// multiprocessor for a block of the matrix product and one of store_keys.
+/// multiprocessor for a block of the matrix product and one of store_keys: 200 + 3 x 80 + 72 is all 512.
 template <typename Attention>
-__global__ void __maxnreg__(192)
+__global__ void __maxnreg__(200)
     reply_kernel(StepView step, AttentionOp op, ReplyScratch scratch, float scale) {
   release_successor();
   const int row = static_cast<int>(blockIdx.y);
@@ -88,12 +88,12 @@ __global__ void __maxnreg__(192)
 
 /// A block merges one head of one row, and a thread two of its dimensions. Every load is issued before any is
 /// used, because the step waits for this kernel's latency.
+template <int kDim>
 __global__ void merge_kernel(StepView step, AttentionOp op, Partials partials, float scale) {
   release_successor();
   const int head = static_cast<int>(blockIdx.x);
   const int row = static_cast<int>(blockIdx.y);
   const int dimension = 2 * static_cast<int>(threadIdx.x);
-  const int head_dim = op.shape.head_dim;
   const int sequence = step.row_sequence[row];
   const SequenceSpan span = step.spans[max(sequence, 0)];
   const int slots =
@@ -112,13 +112,13 @@ __global__ void merge_kernel(StepView step, AttentionOp op, Partials partials, f
     const int slot = i * kWarp + static_cast<int>(threadIdx.x) % kWarp;
     weights[i] = slot < slots ? partials.weights[first + slot] : make_float2(-INFINITY, 0);
   }
-  const float* source = partials.values + static_cast<ptrdiff_t>(first) * head_dim + dimension;
+  const float* source = partials.values + static_cast<ptrdiff_t>(first) * kDim + dimension;
   float2 values[kMaxSplits];
 #pragma unroll
   for (int slot = 0; slot < kMaxSplits; ++slot) {
-    values[slot] = slot < slots ? load<float2>(source + slot * head_dim) : make_float2(0, 0);
+    values[slot] = slot < slots ? load<float2>(source + slot * kDim) : make_float2(0, 0);
   }
-  const float* gates = op.projected.row(row) + head * op.shape.query_stride() + head_dim;
+  const float* gates = op.projected.row(row) + head * op.shape.query_stride() + kDim;
   const float2 gate = op.shape.gated ? load<float2>(gates + dimension) : make_float2(INFINITY, INFINITY);
 
   float best = -INFINITY;
@@ -140,7 +140,7 @@ __global__ void merge_kernel(StepView step, AttentionOp op, Partials partials, f
     sum.x += factor * values[slot].x;
     sum.y += factor * values[slot].y;
   }
-  store(op.out.row<Bf16>(row) + head * head_dim + dimension,
+  store(op.out.row<Bf16>(row) + head * kDim + dimension,
         pack_bf16(__fdividef(sum.x, total) * sigmoid(gate.x), __fdividef(sum.y, total) * sigmoid(gate.y)));
 }
 
@@ -196,8 +196,10 @@ void attend_reply(const Context& context, const StepView& step, const AttentionO
                                 {blocks, dim3(Attention::kThreads), sizeof(typename Attention::Shared)}, step,
                                 op, scratch, scale);
                        });
-  launch(context, merge_kernel, {dim3(op.shape.heads, step.rows), dim3(op.shape.head_dim / 2)}, step, op,
-         scratch.partials, scale);
+  with_cache_type(op, [&]<int kDim, CacheFormat /*kFormat*/>() {
+    launch(context, merge_kernel<kDim>, {dim3(op.shape.heads, step.rows), dim3(kDim / 2)}, step, op,
+           scratch.partials, scale);
+  });
 }
 
 void attend_far_blocks(const Context& context, const StepView& step, const AttentionOp& op,

@@ -112,14 +112,20 @@ __device__ __forceinline__ int own_column() {
 template <int kRows>
 class Mixes {
  public:
-  /// The whole block calls this. Unless it is the `first_time`, it only acts on changed coefficients.
-  __device__ __forceinline__ void update(const BoundaryOp& op, int first_row, int count, bool first_time) {
-    if (op.embeddings.data != nullptr) return;
+  /// A thread's part of the coefficients. It is apart from update(), so that other loads can overlap it.
+  __device__ __forceinline__ static uint4 fetch(const BoundaryOp& op, int first_row, int count) {
     static_assert(FloatRows::stride_for(kCoefficients) == kCoefficients && kRows * kQuads <= kThreads);
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (op.embeddings.data != nullptr || thread >= count * kQuads) return {};
+    return load_fresh(op.coefficients.row(first_row) + 4 * thread);
+  }
+
+  /// The whole block calls this. Unless it is the `first_time`, it only acts on changed coefficients.
+  __device__ __forceinline__ void update(const BoundaryOp& op, uint4 now, int count, bool first_time) {
+    if (op.embeddings.data != nullptr) return;
     const auto thread = static_cast<int>(threadIdx.x);
     bool changed = first_time;
     if (thread < count * kQuads) {
-      const uint4 now = load_fresh(op.coefficients.row(first_row) + 4 * thread);
       float* kept = &coefficients_[thread / kQuads][thread % kQuads * 4];
       const uint4 before = first_time ? now : load<uint4>(kept);
       changed |= now.x != before.x || now.y != before.y || now.z != before.z || now.w != before.w;
@@ -161,20 +167,27 @@ class Writer {
     }
   }
 
-  __device__ __forceinline__ void write(int row, const RowInputs& inputs, const Mix& mix,
-                                        float4 (&streams)[kStreams], bool rehearsal = false) const {
+  __device__ __forceinline__ void apply(const RowInputs& inputs, const Mix& mix,
+                                        float4 (&streams)[kStreams]) const {
+    if (op_.embeddings.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kStreams; ++i) streams[i] = inputs.streams[i];
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
-      streams[i] = inputs.streams[i];
-      if (op_.embeddings.data == nullptr) {
-        streams[i] = mix.increment[i] * inputs.increment;
+      streams[i] = mix.increment[i] * inputs.increment;
 #pragma unroll
-        for (int j = 0; j < kStreams; ++j)
-          streams[i] = multiply_add(mix.streams[i][j], inputs.streams[j], streams[i]);
-      }
-      if (!rehearsal && column_ < op_.shape.width)
-        store(op_.streams.row(row) + i * op_.shape.width + column_, streams[i]);
+      for (int j = 0; j < kStreams; ++j)
+        streams[i] = multiply_add(mix.streams[i][j], inputs.streams[j], streams[i]);
     }
+  }
+
+  __device__ __forceinline__ void save(int row, const float4 (&streams)[kStreams]) const {
+    if (column_ >= op_.shape.width) return;
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i)
+      store(op_.streams.row(row) + i * op_.shape.width + column_, streams[i]);
   }
 
   __device__ __forceinline__ void sum(const float4 (&streams)[kStreams], WarpSums& out) const {
@@ -262,16 +275,17 @@ class Reader {
     for (int i = 0; i < kStreams; ++i) read_base_[i] = op.next.base[i];
   }
 
-  /// The whole block calls this. `sums` is [slices, kHyperSums].
+  /// The whole block calls this. `sums` is [slices, kHyperSums]; in a cluster, zeros follow up to kMaxSlices.
   __device__ __forceinline__ void read(int row, const float4 (&streams)[kStreams], const float* sums,
                                        bool rehearsal = false) const {
     __shared__ float totals[kHyperSums];
     const unsigned thread = threadIdx.x;
     if (thread < kHyperSums) {
       float total = 0;
+      if (!rehearsal) {
 #pragma unroll
-      for (unsigned slice = 0; slice < kMaxSlices; ++slice) {
-        total += !rehearsal && slice < gridDim.x ? sums[slice * kHyperSums + thread] : 0.0F;
+        for (unsigned slice = 0; slice < kMaxSlices; ++slice)
+          total += kClustered || slice < gridDim.x ? sums[slice * kHyperSums + thread] : 0.0F;
       }
       totals[thread] = total;
     }
@@ -315,14 +329,16 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int count = min(block_rows, rows - first_row);
   const bool has_next = op.next.dynamic != nullptr;
   const Writer<kCoefficients> writer(op);
-  mixes.update(op, first_row, count, true);
+  mixes.update(op, mixes.fetch(op, first_row, count), count, true);
   wait_for_predecessor();
 
+  const uint4 coefficients = mixes.fetch(op, first_row, count);
   RowInputs inputs = load_row(op, first_row, own_column());
-  mixes.update(op, first_row, count, false);
+  mixes.update(op, coefficients, count, false);
   for (int r = 0; r < count; ++r) {
     float4 streams[kStreams];
-    writer.write(first_row + r, inputs, mixes[r], streams);
+    writer.apply(inputs, mixes[r], streams);
+    writer.save(first_row + r, streams);
     if (r + 1 < count) inputs = load_row(op, first_row + r + 1, own_column());
     if (has_next) writer.sum(streams, warp_sums[r]);
   }
@@ -352,8 +368,8 @@ __global__ void __launch_bounds__(kThreads) read_streams_kernel(const BoundaryOp
   reader.read(row, streams, sums + row * gridDim.x * kHyperSums);
 }
 
-/// So that two blocks fit beside one of the matrix product, and eight clusters can start early.
-constexpr int kHeldInCluster = kCoefficients / 2;
+/// So that two blocks fit beside one of the matrix product without spills, and eight clusters start early.
+constexpr int kHeldInCluster = 10;
 
 // Grid: a cluster of slices, rows.
 __global__ void __maxnreg__(136) cross_streams_kernel(const BoundaryOp op) {
@@ -368,6 +384,8 @@ __global__ void __maxnreg__(136) cross_streams_kernel(const BoundaryOp op) {
     arrived.init(1);
     arrived.arrive_expecting(all_sums * static_cast<int>(sizeof(float)));
   }
+  for (int i = all_sums + threadIdx.x; i < kMaxSlices * kHyperSums; i += kThreads)
+    sums[i / kHyperSums][i % kHyperSums] = 0;
   const Writer<kHeldInCluster> writer(op);
   const Reader<true> reader(op);
   sync_cluster();
@@ -377,17 +395,23 @@ __global__ void __maxnreg__(136) cross_streams_kernel(const BoundaryOp op) {
   for (int turn = 0; turn < 2; ++turn) {
     const bool rehearsal = computed_here(turn) == 0;
     if (!rehearsal) wait_for_predecessor();
+    const uint4 coefficients = mixes.fetch(op, row, 1);
     const RowInputs inputs = load_row(op, row, rehearsal ? op.shape.width : own_column());
-    mixes.update(op, row, 1, rehearsal);
+    mixes.update(op, coefficients, 1, rehearsal);
     float4 streams[kStreams];
-    writer.write(row, inputs, mixes[0], streams, rehearsal);
+    writer.apply(inputs, mixes[0], streams);
     writer.sum(streams, warp_sums);
     __syncthreads();
     if (!rehearsal) {
-      for (int i = threadIdx.x; i < all_sums; i += kThreads) {
-        const int k = i % kHyperSums;
-        send_to_block(i / kHyperSums, sums[blockIdx.x][k], warp_sums.total(k), arrived);
+      constexpr unsigned kSenders = kThreads / kHyperSums;  // of each sum
+      if (threadIdx.x < kSenders * kHyperSums) {
+        const unsigned k = threadIdx.x % kHyperSums;
+        const float total = warp_sums.total(k);
+#pragma unroll 1
+        for (unsigned block = threadIdx.x / kHyperSums; block < gridDim.x; block += kSenders)
+          send_to_block(block, sums[blockIdx.x][k], total, arrived);
       }
+      writer.save(row, streams);
       arrived.wait(0);
     }
     reader.read(row, streams, sums[0], rehearsal);

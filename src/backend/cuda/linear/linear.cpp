@@ -20,6 +20,9 @@ T* upload(const Device& device, T* destination, const std::vector<T>& values) {
 void share_work(const Device& device, DeviceLinear& linear, std::span<const Panel> panels, Piece* pieces) {
   const WorkPlan plan = plan_work(panels, linear.input_width, device.multiprocessors);
   linear.blocks = plan.blocks;
+  require(plan.block_pieces <= WorkPlan::kMaxBlockPieces,
+          "a matrix has too many rows for a GPU with {} multiprocessors: pass --device cpu",
+          device.multiprocessors);
   linear.block_pieces = plan.block_pieces;
   size_t bytes = 0;
   for (const Piece& piece : plan.pieces)

@@ -27,7 +27,7 @@ inline constexpr int kSlabRowBytes = kSlabColumns * sizeof(Bf16);
 struct ReplyArguments {
   const Piece* pieces;
   int block_pieces;
-  int ring_bytes;
+  int ring_bytes;  // with any pieces that are kept before it
   Operand input;
   ReplyOut to;
   Start start;
@@ -96,9 +96,9 @@ class ReplyBlock {
  public:
   __device__ __forceinline__ explicit ReplyBlock(const ReplyArguments& args)
       : args_(args),
-        warp_(__shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0)),
+        warp_(own_warp()),
         lane_(static_cast<int>(threadIdx.x % kWarp)),
-        first_(args.pieces + blockIdx.x * args.block_pieces),
+        first_(kKeepsPieces ? dynamic_shared<Piece>() : stored_pieces()),
         end_(first_ + args.block_pieces),
         ring_(make_ring()) {}
 
@@ -119,23 +119,25 @@ class ReplyBlock {
   __device__ __forceinline__ void multiply() {
     const int strip = warp_ * Build::kTiles / 2;
     const int tile = warp_ * Build::kTiles % 2;
-    for (const Piece* piece = first_; piece != end_ && piece->records != 0; ++piece) {
+    for (int index = 0; index < args_.block_pieces && first_[index].records != 0; ++index) {
+      const Piece& piece = first_[index];
       float sums[Build::kGroups][Build::kTiles][4] = {};
-      with_reply_format<Build>(piece->panel, [&]<typename Format>(Format /*format*/) {
+      with_reply_format<Build>(piece.panel, [&]<typename Format>(Format /*format*/) {
         // A warp without a strip repeats the last, and writes nothing.
-        Build::template multiply_piece<Format>(ring_, *piece, min(strip, piece->panel.strips() - 1), tile,
+        Build::template multiply_piece<Format>(ring_, piece, min(strip, piece.panel.strips() - 1), tile,
                                                lane_, sums);
       });
       // The inputs came after the predecessor's end, so the output is free to be written.
-      write_piece(args_.to, Piece(*piece), strip * kStripRows + pair_row(lane_, tile, 0), lane_, sums);
+      write_piece(args_.to, Piece(piece), strip * kStripRows + pair_row(lane_, tile, 0), lane_, sums);
     }
 #pragma unroll 1
-    for (const Piece* piece = first_; piece != end_; ++piece) {
-      if (piece->adder < 0) continue;
-      if (max(+piece->first_run, piece->siblings - piece->first_run) <= 2) {
-        add<2>(*piece);
+    for (int index = 0; index < args_.block_pieces; ++index) {
+      const Piece& piece = first_[index];
+      if (piece.adder < 0) continue;
+      if (max(+piece.first_run, piece.siblings - piece.first_run) <= 2) {
+        add<2>(piece);
       } else {
-        add<4>(*piece);
+        add<4>(piece);
       }
     }
   }
@@ -143,6 +145,15 @@ class ReplyBlock {
  private:
   static constexpr int kWarps = kMultiplyingWarps<Build>;
   static constexpr int kMaxStages = 32;
+  /// In shared memory, before the ring. Read from global memory, they miss the L1 cache and hold up the step.
+  /// The large stages of more rows have no room to spare.
+  static constexpr bool kKeepsPieces = Build::kGroups <= 2;
+
+  __device__ const Piece* stored_pieces() const { return args_.pieces + blockIdx.x * args_.block_pieces; }
+
+  __device__ __forceinline__ static int own_warp() {
+    return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
+  }
 
   template <int kBatch>
   __device__ __forceinline__ void add(Piece piece) const {
@@ -150,7 +161,9 @@ class ReplyBlock {
     // group that lengthens the code by more than it saves.
     constexpr int kWanted = Build::kGroups != 2 ? Build::kGroups : (kBatch == 2 ? 4 : 1);
     constexpr int kRows = std::min(kWanted, Build::kAddedLoads / (2 * kBatch));
-    add_siblings<Build::kGroups, kRows, kBatch, !Build::kWithBlocks>(args_.to, piece, warp_, kWarps, lane_);
+    // Kept from the start, the warp's number would be spilled, and reloaded on the step's critical path.
+    add_siblings<Build::kGroups, kRows, kBatch, !Build::kWithBlocks>(args_.to, piece, own_warp(), kWarps,
+                                                                     lane_);
   }
 
   /// Those of a SplitNorm, which the adders would otherwise wait for.
@@ -166,14 +179,19 @@ class ReplyBlock {
   }
 
   __device__ __forceinline__ Ring make_ring() const {
+    const Piece* pieces = stored_pieces();
+    const int kept = kKeepsPieces ? args_.block_pieces : 0;
+    for (int i = threadIdx.x; i < kept; i += blockDim.x) dynamic_shared<Piece>()[i] = pieces[i];
     int bytes = 0;
 #pragma unroll 1
-    for (const Piece* piece = first_ + lane_; piece < end_; piece += kWarp) {
-      bytes = max(bytes, record_offset<Build>(piece->panel.bits) + piece->panel.record_bytes());
+    for (int i = lane_; i < args_.block_pieces; i += kWarp) {
+      bytes = max(bytes, record_offset<Build>(pieces[i].panel.bits) + pieces[i].panel.record_bytes());
     }
     bytes = round_up(__reduce_max_sync(kAllLanes, bytes) + Ring::kBarrierBytes, Build::kStageAlignment);
     auto* shared = dynamic_shared<std::byte>();
-    const int skipped = static_cast<int>((0U - shared_address(shared)) % Build::kStageAlignment);
+    const uint32_t start = shared_address(shared);
+    const int skipped =
+        static_cast<int>(round_up(start + kept * uint32_t{sizeof(Piece)}, Build::kStageAlignment) - start);
     return {shared + skipped, bytes, min(kMaxStages, (args_.ring_bytes - skipped) / bytes),
             kStreamArrivals + Build::kInputArrivals + Scout::kArrivals, kWarps * kWarp};
   }

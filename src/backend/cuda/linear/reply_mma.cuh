@@ -1,7 +1,7 @@
 #pragma once
 
-// What the products for reply rows (reply_block.cuh) on mma.sync share: the inputs' way into the ring, and
-// the kernel. Their Builds also name their kRegisters.
+// The kernel for reply rows (reply_block.cuh) that every card has, and its inputs' way into the ring. Its
+// Builds multiply with mma.sync, and also name their kRegisters.
 
 #include <algorithm>
 
@@ -16,8 +16,9 @@ __device__ __forceinline__ int input_offset(int row, int chunk) {
   return row * kSlabRowBytes + (chunk ^ row) * 16;
 }
 
+/// The part of a Build that brings its inputs, 16 bytes for each lane at a time.
 template <int kRowGroups>
-struct MmaBuild {
+struct CopiedInputs {
   static constexpr int kGroups = kRowGroups;
   static constexpr int kStageAlignment = 128;
   static constexpr int kInputArrivals = kWarp;
@@ -29,13 +30,14 @@ struct MmaBuild {
                             computed_here(input_offset(4 + lane / 8, lane % 8))};
     const int passes = computed_here(ceil_div(rows - lane / 8, 4));
     const Bf16* row = input.row<Bf16>(lane / 8);
-    wait_for_predecessor();
 #pragma unroll 1
     for (const Piece* piece = first; piece != end; ++piece) {
       const int slabs = record_slabs(piece->panel.bits);
       int column = piece->first_record * slabs * kSlabColumns + lane % 8 * 8;
+      const int records = piece->records;
+      if (piece == first) wait_for_predecessor();  // as late as can be
 #pragma unroll 1
-      for (int left = piece->records; left > 0; --left, column += slabs * kSlabColumns) {
+      for (int left = records; left > 0; --left, column += slabs * kSlabColumns) {
         ring.wait_until_drained();
 #pragma unroll
         for (int slab = 0; slab < 2; ++slab) {
@@ -59,7 +61,7 @@ template <typename Build>
 __global__ void __maxnreg__(Build::kRegisters)
     reply_product_kernel(const __grid_constant__ ReplyArguments args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if (!Build::kWithBlocks && Build::kGroups > 2) __trap();  // wgmma serves these, so they need no code
+  if (!Build::kWithBlocks && Build::kGroups > 1) __trap();  // other kernels serve these, so they need no code
 #endif
   release_successor();
   ReplyBlock<Build> block(args);
@@ -82,11 +84,13 @@ inline int ring_bytes(const Device& device, int groups, const Start& start) {
 }
 
 template <typename Build>
+inline constexpr int kMmaThreads = (kMultiplyingWarps<Build> + kFetchingWarps) * kWarp;
+
+template <typename Build>
 void launch_mma_reply(const Context& context, int blocks, ReplyArguments args) {
   args.ring_bytes = ring_bytes(context.device, Build::kGroups, args.start);
-  constexpr int kThreads = (kMultiplyingWarps<Build> + kFetchingWarps) * kWarp;
-  launch(context, reply_product_kernel<Build>, {dim3(blocks), kThreads, static_cast<size_t>(args.ring_bytes)},
-         args);
+  launch(context, reply_product_kernel<Build>,
+         {dim3(blocks), kMmaThreads<Build>, static_cast<size_t>(args.ring_bytes)}, args);
 }
 
 }  // namespace bellows::cuda

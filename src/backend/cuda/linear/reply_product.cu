@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/linear/bulk_inputs.cuh"
 #include "backend/cuda/linear/placement.h"
 #include "backend/cuda/linear/reply_mma.cuh"
 #include "backend/cuda/linear/tile_decoder.cuh"
@@ -52,8 +53,8 @@ __device__ __forceinline__ void multiply_slabs(const std::byte* const (&inputs)[
   }
 }
 
-template <int kGroups>
-struct Build : MmaBuild<kGroups> {
+template <int kGroups, template <int> typename Inputs = CopiedInputs>
+struct Build : Inputs<kGroups> {
   static constexpr bool kWithBlocks = false;
   /// A warp takes both tiles of a strip, unless their sums would not fit its registers.
   static constexpr int kTiles = kGroups <= 8 ? 2 : 1;
@@ -94,12 +95,39 @@ struct Build : MmaBuild<kGroups> {
   }
 };
 
+/// For 9 to 16 rows on capability 9.0, where narrow codes have no instructions to spare for copying inputs.
+using BulkBuild = Build<2, BulkInputs>;
+
+__global__ void __maxnreg__(BulkBuild::kRegisters)
+    bulk_product_kernel(const __grid_constant__ CUtensorMap input,
+                        const __grid_constant__ ReplyArguments args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  release_successor();
+  ReplyBlock<BulkBuild> block(args);
+  if (block.multiplies()) {
+    block.multiply();
+  } else {
+    block.fetch(input);
+  }
+#else
+  __trap();
+#endif
+}
+
+void launch_bulk_reply(const Context& context, int blocks, ReplyArguments args) {
+  args.ring_bytes = ring_bytes(context.device, BulkBuild::kGroups, args.start);
+  launch(context, bulk_product_kernel,
+         {dim3(blocks), kMmaThreads<BulkBuild>, static_cast<size_t>(args.ring_bytes)},
+         map_inputs(args.input, args.to.rows, BulkBuild::kGroups * kGroupRows), args);
+}
+
 void launch_reply(const Context& context, const DeviceLinear& linear, const ReplyArguments& args) {
   if (linear.with_blocks) return launch_reply_with_blocks(context, linear, args);
   const int groups = reply_groups(args.to.rows);
   if (groups == 1) return launch_mma_reply<Build<1>>(context, linear.blocks, args);
+  if (has_wgmma(context.device.capability))
+    return (groups == 2 ? launch_bulk_reply : launch_wgmma_reply)(context, linear.blocks, args);
   if (groups == 2) return launch_mma_reply<Build<2>>(context, linear.blocks, args);
-  if (has_wgmma(context.device.capability)) return launch_wgmma_reply(context, linear.blocks, args);
   if (groups == 4) return launch_mma_reply<Build<4>>(context, linear.blocks, args);
   if (groups == 6) return launch_mma_reply<Build<6>>(context, linear.blocks, args);
   if (groups == 8) return launch_mma_reply<Build<8>>(context, linear.blocks, args);

@@ -3,8 +3,7 @@
 // as long for 8 rows as for 48, so this pays only above 16.
 
 #include "backend/cuda/launch.cuh"
-#include "backend/cuda/linear/reply_block.cuh"
-#include "backend/cuda/linear/wgmma.cuh"
+#include "backend/cuda/linear/bulk_inputs.cuh"
 
 namespace bellows::cuda {
 namespace {
@@ -13,35 +12,11 @@ constexpr int kThreads = 3 * kWarpgroup;  // two multiply, and the third lends t
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <int kRowGroups>
-struct Build {
-  static constexpr int kGroups = kRowGroups;
+template <int kGroups>
+struct Build : BulkInputs<kGroups> {
   static constexpr bool kWithBlocks = false;
   static constexpr int kTiles = 2;
-  static constexpr int kStageAlignment = kSwizzleBytes;
-  static constexpr int kInputArrivals = 1;
   static constexpr int kAddedLoads = 24;
-
-  __device__ static void fetch_inputs(Ring ring, const Piece* first, const Piece* end,
-                                      const CUtensorMap& input, int /*rows*/, int lane) {
-    if (lane == 0) cute::prefetch_tma_descriptor(&input);
-    wait_for_predecessor();
-    if (lane != 0) return;
-#pragma unroll 1
-    for (const Piece* piece = first; piece != end; ++piece) {
-      const int slabs = record_slabs(piece->panel.bits);
-      int column = piece->first_record * slabs * kSlabColumns;
-#pragma unroll 1
-      for (int left = piece->records; left > 0; --left) {
-        ring.wait_for_bulk_room();
-        ring.filled().arrive_expecting(slabs * input_slab_bytes(kGroups));
-        for (int slab = 0; slab < slabs; ++slab, column += kSlabColumns) {
-          copy_slab(input, column, 0, ring.data() + slab * input_slab_bytes(kGroups), ring.filled());
-        }
-        ring.advance();
-      }
-    }
-  }
 
   /// While the tensor cores multiply one tile, the warp decodes the next and, if it has the registers, scales
   /// the last run. A run is a tile's slabs that share their scales.

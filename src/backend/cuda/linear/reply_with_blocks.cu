@@ -9,7 +9,7 @@ namespace bellows::cuda {
 namespace {
 
 template <int kGroups>
-struct Build : MmaBuild<kGroups> {
+struct Build : CopiedInputs<kGroups> {
   static constexpr bool kWithBlocks = true;
   static constexpr int kTiles = 2;
   /// With few rows, a multiprocessor keeps room for the small kernels between products.

@@ -35,6 +35,7 @@ struct alignas(16) Piece {
 struct WorkPlan {
   static constexpr int kMaxBlocks = 192;
   static constexpr int kMaxSlots = 512;
+  static constexpr int kMaxBlockPieces = 1024;  // they share a block's memory with at least one stage
 
   int blocks = 0;
   int block_pieces = 0;

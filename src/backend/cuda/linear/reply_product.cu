@@ -101,7 +101,9 @@ using BulkBuild = Build<2, BulkInputs>;
 __global__ void __maxnreg__(BulkBuild::kRegisters)
     bulk_product_kernel(const __grid_constant__ CUtensorMap input,
                         const __grid_constant__ ReplyArguments args) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+  __trap();
+#endif
   release_successor();
   ReplyBlock<BulkBuild> block(args);
   if (block.multiplies()) {
@@ -109,9 +111,6 @@ __global__ void __maxnreg__(BulkBuild::kRegisters)
   } else {
     block.fetch(input);
   }
-#else
-  __trap();
-#endif
 }
 
 void launch_bulk_reply(const Context& context, int blocks, ReplyArguments args) {

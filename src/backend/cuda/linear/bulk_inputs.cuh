@@ -13,9 +13,9 @@ struct BulkInputs {
   static constexpr int kStageAlignment = kSwizzleBytes;
   static constexpr int kInputArrivals = 1;
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __device__ static void fetch_inputs(Ring ring, const Piece* first, const Piece* end,
                                       const CUtensorMap& input, int /*rows*/, int lane) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if (lane != 0) return;
     cute::prefetch_tma_descriptor(&input);
 #pragma unroll 1
@@ -34,8 +34,8 @@ struct BulkInputs {
         ring.advance();
       }
     }
-#endif
   }
+#endif
 };
 
 }  // namespace bellows::cuda

@@ -97,13 +97,12 @@ struct Build : Inputs<kGroups> {
 
 /// For 9 to 16 rows on capability 9.0, where narrow codes have no instructions to spare for copying inputs.
 using BulkBuild = Build<2, BulkInputs>;
+static_assert(!BulkBuild::kWithBlocks && BulkBuild::kAddedLoads > 0);  // or nvcc calls them unused elsewhere
 
 __global__ void __maxnreg__(BulkBuild::kRegisters)
     bulk_product_kernel(const __grid_constant__ CUtensorMap input,
                         const __grid_constant__ ReplyArguments args) {
-#ifndef __CUDA_ARCH_FEAT_SM90_ALL
-  __trap();
-#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   release_successor();
   ReplyBlock<BulkBuild> block(args);
   if (block.multiplies()) {
@@ -111,6 +110,9 @@ __global__ void __maxnreg__(BulkBuild::kRegisters)
   } else {
     block.fetch(input);
   }
+#else
+  __trap();
+#endif
 }
 
 void launch_bulk_reply(const Context& context, int blocks, ReplyArguments args) {

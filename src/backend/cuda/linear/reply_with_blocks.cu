@@ -30,7 +30,8 @@ struct Build : CopiedInputs<kGroups> {
       const Ring stage = ring;
       ring.advance();
       arrived = ring.has_data();  // asked now, so that the answer comes while this stage is multiplied
-                                  // Two slabs with minima or short groups would spill.
+
+      // Two slabs with minima or short groups would spill.
 #pragma unroll(kGroups == 1 && Format::kGroup > 16 && !Format::kMinima ? 2 : 1)
       for (int slab = 0; slab < StripReader<Format>::kSlabs; ++slab) {
         const ExactTile<Format> tiles[kTiles] = {reader.exact(stage.data(), slab, 0),
